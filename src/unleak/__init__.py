@@ -1,0 +1,1 @@
+"""Finds, frees and prevents memory leaks in programs that use automatic differentiation."""

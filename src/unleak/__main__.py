@@ -1,0 +1,3 @@
+from unleak.cli.main import entry_point
+
+entry_point()

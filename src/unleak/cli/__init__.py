@@ -1,0 +1,1 @@
+"""The command line. The only place where errors become text."""

@@ -1,0 +1,68 @@
+"""Passes signals on to the program, exactly once.
+
+Ctrl-C and `kill -- -PGID` reach the whole process group, program included, while `kill PID` reaches only the
+supervisor. A second SIGINT would interrupt the program's clean-up, so the two must be told apart. A witness, a
+small process in the same group, echoes each signal that it gets: what it does not echo is forwarded.
+"""
+
+import contextlib
+import os
+import resource
+import select
+import signal
+from collections.abc import Callable
+from types import FrameType
+from typing import NoReturn
+
+from unleak.watch.fork import die_with_parent
+
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH")
+_RELAYED = [getattr(signal, name) for name in _NAMES]
+_ECHO_SECONDS = 0.1
+
+
+class Relay:
+    """Make it before any thread is started."""
+
+    def __init__(self) -> None:
+        self.deliver: Callable[[int], None] = lambda number: None  # gets the signals that only we were sent
+        self.notice: Callable[[int], None] = lambda number: None  # gets every signal
+        # One that is ignored, as under nohup, stays so, and the program inherits that.
+        self._numbers = [number for number in _RELAYED if signal.getsignal(number) is not signal.SIG_IGN]
+        self._echoes, sink = os.pipe()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
+        self._witness = os.fork()
+        if self._witness == 0:
+            self._echo(sink)
+        os.close(sink)
+        self._previous = {number: signal.signal(number, self._on_signal) for number in self._numbers}
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def close(self) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        os.kill(self._witness, signal.SIGKILL)
+        os.waitpid(self._witness, 0)
+        os.close(self._echoes)
+
+    def _echo(self, sink: int) -> NoReturn:
+        try:
+            die_with_parent()
+            os.closerange(0, sink)
+            while True:
+                os.write(sink, bytes([signal.sigwait(self._numbers)]))
+        finally:
+            os._exit(0)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self.notice(number)
+        if not (select.select([self._echoes], [], [], _ECHO_SECONDS)[0] and os.read(self._echoes, 1)):
+            self.deliver(number)
+
+
+def end_by(number: int) -> None:
+    """Die as the program did, so that a shell or a scheduler sees the same."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the program's core file is the one that matters
+    with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)

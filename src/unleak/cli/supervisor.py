@@ -1,0 +1,81 @@
+"""Runs the program in a process of its own, so that the report survives whatever ends it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, replace
+from pathlib import Path
+
+import unleak.watch
+from unleak.cli.signals import Relay
+from unleak.findings import Finding, Report
+from unleak.watch import channel
+from unleak.watch.analyst import Analyst
+
+_BOOT = Path(unleak.watch.__file__).with_name("boot")
+_GRACE_SECONDS = 10.0
+
+
+class Supervisor:
+    def __init__(self, command: Sequence[str], loop: tuple[str, int] | None, stop_on_leak: bool) -> None:
+        self.status = 0  # the program's: negative for a signal, and 0 if it was we who stopped it
+        self._command = command
+        self._loop = loop
+        self._stop_on_leak = stop_on_leak
+        self._was_stopped = False
+        self._program: subprocess.Popen[bytes] | None = None
+
+    def run(self, announce: Callable[[Finding], None]) -> Report:
+        def on_leak(finding: Finding) -> None:
+            if self._program and self._program.returncode is None:
+                announce(finding)
+                if self._stop_on_leak and not self._was_stopped:
+                    self._stop(analyst, self._program)
+
+        with contextlib.closing(Relay()) as relay:
+            analyst = Analyst(on_leak)
+            program = self._program = self._launch(analyst.agent_end.fileno())
+            relay.deliver = program.send_signal
+            analyst.start()
+            status = program.wait()
+            relay.notice = lambda number: analyst.hurry() if number == signal.SIGINT else None
+            report = analyst.finish()
+        self.status = 0 if self._was_stopped else status
+        return replace(report, command=tuple(self._command), ending=self._ending(status))
+
+    def _launch(self, descriptor: int) -> "subprocess.Popen[bytes]":
+        os.set_inheritable(descriptor, True)
+        path = [str(_BOOT), *([os.environ["PYTHONPATH"]] if "PYTHONPATH" in os.environ else [])]
+        settings = repr(astuple(channel.Settings(descriptor, self._loop)))
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), "UNLEAK_AGENT": settings}
+        # Descriptors that the shell passed us, as for `<(...)`, are the program's.
+        return subprocess.Popen([sys.executable, *_python_options(), *self._command], env=environment, close_fds=False)
+
+    def _stop(self, analyst: Analyst, program: "subprocess.Popen[bytes]") -> None:
+        self._was_stopped = True
+        analyst.tell(channel.STOP)
+        for delay, insist in ((_GRACE_SECONDS, program.terminate), (2 * _GRACE_SECONDS, program.kill)):
+            timer = threading.Timer(delay, insist)
+            timer.daemon = True
+            timer.start()
+
+    def _ending(self, status: int) -> str:
+        if self._was_stopped:
+            return "The program was stopped, as --stop-on-leak asks."
+        if status == -signal.SIGKILL:
+            return "The program was killed (SIGKILL), which is what the system does when memory runs out."
+        if status < 0:
+            return f"The program was ended by a signal: {signal.strsignal(-status)}."
+        return f"The program exited with status {status}." if status else ""
+
+
+def _python_options() -> list[str]:
+    """Those that this interpreter was given, such as -u and -O, less the ones that would lock the agent out."""
+    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    if options and options[-1].startswith("-") and options[-1].endswith(("m", "c")):
+        options[-1] = options[-1][:-1]
+    return [option for option in options if option not in ("-", "-I", "-E", "-S")]

@@ -1,0 +1,1 @@
+"""Snapshots in, findings out: growth, cause, blame and fix."""

@@ -1,0 +1,197 @@
+"""The words of each diagnosis. An explanation continues the blamed line, as its subject. Code is in backticks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from unleak.heap.shape import Cure, Dialect, Operation
+
+
+class Advice(NamedTuple):
+    explanation: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Case:
+    """The program's own names for the things that a diagnosis is about."""
+
+    holder: str
+    value: str | None  # what the blamed line stores
+    dialect: Dialect
+    is_scalar: bool = False
+    runs_backward: bool = True
+    in_worker_thread: bool = False
+    library: str | None = None
+
+    def spelled(self, form: str, otherwise: str) -> str:
+        return f"`{form.format(self.value)}`" if self.value else f"{otherwise} (`{form.format('')}`)"
+
+    @property
+    def without_graph(self) -> str:
+        if self.is_scalar:
+            return self.spelled(self.dialect.number, "a plain number")
+        return self.spelled(self.dialect.detach, "a detached value")
+
+    @property
+    def verb(self) -> str:
+        return "pass" if self.library else "store"
+
+    @property
+    def keeps(self) -> str:
+        return f"makes {self.library} keep" if self.library else "keeps"
+
+    @property
+    def no_grad(self) -> str:
+        """The fix for a loop that records graphs and never uses them, or nothing."""
+        if self.runs_backward or not self.dialect.no_grad:
+            return ""
+        where = " inside this thread (grad mode is per thread)" if self.in_worker_thread else ""
+        return f"Backward never runs in this loop. Put it under `{self.dialect.no_grad}`{where}, or "
+
+
+def _sentence(opening: str, rest: str) -> str:
+    return opening + rest if opening else rest[0].upper() + rest[1:]
+
+
+def kept_graph(case: Case, saves_tensors: bool) -> Advice:
+    if case.no_grad:
+        what = "a graph that each step records and never uses" + (", with all that it saved" if saves_tensors else "")
+    elif saves_tensors:
+        what = "each step's autograd graph, and the tensors that backward has not released from it"
+    else:
+        what = "each step's autograd graph. Backward frees a graph's saved tensors, but never its nodes"
+    return Advice(f"{case.keeps} {what}.", _sentence(case.no_grad, f"{case.verb} {case.without_graph}."))
+
+
+def ctx_state(case: Case, attribute: str, place: str) -> Advice:
+    return Advice(
+        f"{case.keeps} each step's autograd graph, and with it `ctx{attribute}`{place}. "
+        "Backward releases saved tensors, but not the attributes of a `ctx`.",
+        _sentence("", f"{case.verb} {case.without_graph}. ")
+        + f"In the Function, `ctx.save_for_backward(...)` in place of `ctx{attribute}` lets backward release it.",
+    )
+
+
+def growing_graph(case: Case, operations: frozenset[Operation]) -> Advice:
+    holder = f"`{case.holder}`"
+    detached = f"`{case.holder} = {case.dialect.detach.format(case.holder)}`"
+    if Operation.WRITE in operations:
+        how = f"writes a value that has a graph into {holder}, which makes the buffer part of every step's graph"
+        fix = f"write {case.spelled(case.dialect.detach, 'a detached value')}."
+    elif operations <= {Operation.ADD}:
+        how = f"adds a value that has a graph to {holder}, so the sum holds the graph of every step"
+        fix = f"add {case.without_graph}."
+    elif operations <= {Operation.ADD, Operation.SCALE}:
+        how = f"updates {holder} from its old value, so this running value holds the graph of every step"
+        fix = f"detach what goes into it, or update it under `{case.dialect.no_grad}`."
+    elif Operation.JOIN in operations and Operation.OTHER not in operations:
+        how = f"joins a value that has a graph onto {holder}, which then holds the graph of every step"
+        fix = "detach each part before you join it."
+    else:
+        how = f"carries {holder} into the next step together with its graph, so one graph spans every step"
+        fix = f"cut the history between steps: {detached}."
+        if case.runs_backward:
+            fix += " Backward then needs no `retain_graph=True`."
+    return Advice(how + ".", _sentence(case.no_grad, fix))
+
+
+def piled_hooks(case: Case) -> Advice:
+    return Advice(
+        f"registers one more hook each time and never removes it. `{case.holder}` keeps every hook, "
+        "with all that it refers to, and runs them all.",
+        "Register it once, outside the loop, or keep the handle that the call returns and call `.remove()` on it.",
+    )
+
+
+def pinned_base(case: Case) -> Advice:
+    copy = case.spelled(case.dialect.number if case.is_scalar else case.dialect.copy, "a copy")
+    return Advice(
+        f"{case.keeps} a small view of a large array, and a view keeps the whole of its base in memory.",
+        _sentence("", f"{case.verb} {copy}. Detaching does not help, since it shares the same memory."),
+    )
+
+
+def unbounded_cache(function: str, keyed_on_self: bool) -> Advice:
+    if keyed_on_self:
+        return Advice(
+            f"caches `{function}` with `self` in the key, so the class keeps every instance that ever called it.",
+            "Cache a static method or a plain function that takes only the values it needs, "
+            "or keep the result on the instance.",
+        )
+    return Advice(
+        f"caches `{function}`, and each step calls it with a new key, so it keeps every argument and every result.",
+        f"Give the cache a small `maxsize`, or call `{function}.cache_clear()`. "
+        "A tensor is a new key every time, because it is hashed by identity.",
+    )
+
+
+def stored_exception(case: Case) -> Advice:
+    name = case.value or "error"
+    return Advice(
+        f"{case.keeps} an exception. Its traceback keeps the frames that it passed through, with all their locals.",
+        _sentence("", f"{case.verb} the text: `str({name})` or `traceback.format_exc()`."),
+    )
+
+
+def stored_frames(case: Case) -> Advice:
+    return Advice(
+        f"{case.keeps} a frame or an unfinished generator, and so all of its locals.",
+        f"Take out the values that you need and drop it from `{case.holder}`, or `.close()` the generator.",
+    )
+
+
+def stored_data(case: Case) -> Advice:
+    return Advice(
+        f"{case.keeps} more plain data in `{case.holder}` at every step. No graph is involved, so this may be meant.",
+        f"If it is not, keep less in `{case.holder}`: a running total, only the latest items, or a file on disk.",
+    )
+
+
+def cycle(cure: Cure, value: str | None, is_hidden: bool) -> Advice:
+    fate = (
+        "The cycle passes through the autograd graph, where Python's collector cannot follow: it is never freed."
+        if is_hidden
+        else "Only Python's collector can free such a cycle, and it runs by object counts, not by bytes."
+    )
+    return Advice(f"{cure.reason}. {fate}", cure.fix.replace("{value}", value or "tensor"))
+
+
+def stored_result_cure(name: str, dialect: Dialect) -> Cure:
+    return Cure(
+        f"stores a value in `{name}` whose graph leads back to its own holder",
+        f"Store `{dialect.detach.format('{value}')}`, or set `{name}` to None when you are done with it.",
+    )
+
+
+def closure_cure(variable: str) -> Cure:
+    return Cure(
+        f"attaches a function that captures `{variable}`, and `{variable}` holds that function",
+        f"Work out what the function needs beforehand, or let it capture a detached copy, not `{variable}` itself.",
+    )
+
+
+def bound_method_cure(name: str) -> Cure:
+    return Cure(
+        f"stores one of the object's own bound methods in `{name}`, so the object refers to itself",
+        "Look the method up when you need it, or store the plain function or a `weakref.WeakMethod`.",
+    )
+
+
+def plain_cycle_cure(name: str) -> Cure:
+    return Cure(
+        f"closes a reference cycle through `{name}`",
+        f"Hold a `weakref` there, or clear `{name}` when you are done with the object.",
+    )
+
+
+def native_growth(holds: str | None) -> Advice:
+    if holds:
+        return Advice(
+            f"makes a {holds} at every step that no Python object refers to. The holder is native code.",
+            "Look at the extensions that are given this value, and pass them a detached copy.",
+        )
+    return Advice(
+        "Memory grows that no Python object, array or graph accounts for. The holder is native code, "
+        "such as an extension or a library's own cache.",
+        "Run a native heap profiler, such as heaptrack, to find the call that allocates it.",
+    )

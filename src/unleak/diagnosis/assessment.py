@@ -1,0 +1,196 @@
+"""Keeps the snapshots' summaries and explanations, and turns them into a report."""
+
+from dataclasses import dataclass, field, replace
+
+from unleak.diagnosis.explain import Draft
+from unleak.diagnosis.growth import NATIVE, Growth, all_series, find_growth
+from unleak.diagnosis.snapshot import Moment, Summary
+from unleak.findings import Finding, Kind, Loop, Report, Severity, Verdict
+from unleak.heap.shape import HOST
+
+_MOST_SUMMARIES = 28
+_MOST_NESTS = 12
+_MOST_SUSPECTS = 12
+_MOST_FINDINGS = 6
+_LEAST_DATA_RATE = 1_024  # logging a few numbers at every step is no finding
+_ALWAYS_WRONG = (Kind.KEPT_GRAPH, Kind.GROWING_GRAPH, Kind.PILED_HOOKS, Kind.HIDDEN_CYCLE)
+_LARGE = 100_000_000
+
+
+@dataclass
+class _Nest:
+    summaries: list[Summary] = field(default_factory=list)
+    growths: list[Growth] = field(default_factory=list)
+    drafts: dict[int, Draft] = field(default_factory=dict)
+    explained_at: dict[int, float] = field(default_factory=dict)  # the gain at the time
+    announced: dict[int, Finding] = field(default_factory=dict)
+
+    @property
+    def moment(self) -> Moment:
+        return self.summaries[-1].moment
+
+    @property
+    def importance(self) -> tuple[int, float]:
+        return self.moment.work, self.moment.seconds
+
+    def loop(self, key: int) -> Loop:
+        state = self.moment.loops[key]
+        return Loop(state.location, state.iterations)
+
+    def step_loop(self) -> Loop | None:
+        """The loop with the most iterations per pass, of those that have been seen for long enough."""
+        judged = [series for series in all_series(self.summaries) if series.is_long_enough]
+        best = max(judged, key=lambda series: (series.state.steps_per_pass, -series.depth), default=None)
+        return best and self.loop(best.loop)
+
+
+class Assessment:
+    """Its memory is bounded, however long the program runs."""
+
+    def __init__(self) -> None:
+        self.free_memory = 0
+        self.limits: set[str] = set()
+        self._nests: dict[int, _Nest] = {}
+
+    @property
+    def has_growth(self) -> bool:
+        """Whether a later look is needed, to see if some growth goes on or levels off."""
+        return any(self._findings(nest) for nest in self._nests.values())
+
+    def add(self, summary: Summary) -> list[Growth]:
+        """Take in a snapshot, and return what it should explain while it still exists."""
+        self.limits |= summary.limits
+        self.free_memory = summary.moment.free_memory
+        nest = self._nests.setdefault(summary.moment.nest, _Nest())
+        nest.summaries.append(summary)
+        if len(nest.summaries) > _MOST_SUMMARIES:
+            del nest.summaries[_MOST_SUMMARIES // 2]
+        if len(self._nests) > _MOST_NESTS:
+            others = [key for key, other in self._nests.items() if other is not nest]
+            del self._nests[min(others, key=lambda key: (bool(self._findings(self._nests[key])), self._nests[key].importance))]
+        nest.growths = find_growth(nest.summaries)
+        return [growth for growth in nest.growths[:_MOST_SUSPECTS] if _needs_explaining(nest, growth)]
+
+    def explained(self, moment: Moment, growth: Growth, draft: Draft) -> None:
+        nest = self._nests[moment.nest]
+        nest.drafts[growth.key] = draft
+        nest.explained_at[growth.key] = growth.trend.gain
+
+    def newly_certain(self) -> list[Finding]:
+        """Leaks that have gone on for too long to be a span of backpropagation or a buffer that fills."""
+        fresh = []
+        for nest in self._nests.values():
+            for growth, finding in self._findings(nest):
+                enough_steps = 40 if growth.outlives_loop else 500
+                is_urgent = growth.trend.gain >= self.free_memory / 4
+                is_certain = growth.trend.steps >= enough_steps or is_urgent
+                if finding.severity is Severity.LEAK and is_certain and growth.key not in nest.announced:
+                    nest.announced[growth.key] = finding
+                    fresh.append(finding)
+        return fresh
+
+    def report(self) -> Report | None:
+        """None if no loop was seen for long enough."""
+        judged = [nest for nest in self._nests.values() if nest.step_loop()]
+        if not judged:
+            return None
+        main = max(judged, key=lambda nest: nest.importance)
+        found = [f for nest in judged for growth, f in self._findings(nest) if _matters(nest, main, growth, f)]
+        findings = _distinct(found + [note for nest in judged for note in self._released(nest)])
+        report = Report(Verdict.CLEAN, tuple(findings), loop=main.step_loop(), limits=tuple(sorted(self.limits)))
+        if findings and findings[0].severity is not Severity.NOTE:
+            report = replace(report, verdict=Verdict(findings[0].severity.value), loop=findings[0].loop)
+            on_host = sum(f.devices.get(HOST, 0) for f in findings if f.severity is not Severity.NOTE and f.loop == report.loop)
+            if on_host and findings[0].kind is not Kind.WAITING_CYCLE:
+                report = replace(report, steps_left=self.free_memory // on_host)
+        return report
+
+    def unexplained(self) -> bool:
+        """Whether something grew that no snapshot managed to explain."""
+        growths = ((nest, growth) for nest in self._nests.values() for growth in nest.growths[:_MOST_SUSPECTS])
+        return any(g.key not in nest.drafts and g.trend.rate >= _LEAST_DATA_RATE for nest, g in growths)
+
+    def _findings(self, nest: _Nest) -> list[tuple[Growth, Finding]]:
+        pairs = [(growth, nest.drafts[growth.key]) for growth in nest.growths if growth.key in nest.drafts]
+        native = next((growth for growth, _ in pairs if growth.key == NATIVE), None)
+        visible = [(growth, draft) for growth, draft in pairs if growth is not native and native and growth.loop == native.loop]
+        host = next((growth for growth, draft in visible if draft.hides_memory), None)
+        if native and (host or native.trend.rate < 0.5 * sum(growth.trend.rate for growth, _ in visible)):
+            # It belongs to a graph with opaque nodes, or is the allocator's overhead on what has been explained.
+            pairs = [(_plus(g, native) if g is host else g, draft) for g, draft in pairs if g is not native]
+        findings = [(growth, self._finish(nest, growth, draft)) for growth, draft in pairs]
+        return [(g, f) for g, f in findings if f.kind in _ALWAYS_WRONG or f.bytes_per_step >= _LEAST_DATA_RATE]
+
+    def _finish(self, nest: _Nest, growth: Growth, draft: Draft) -> Finding:
+        chain = list(draft.finding.chain)
+        if draft.holder_link is not None and growth.items_per_step:
+            link = chain[draft.holder_link]
+            remark = ", ".join(filter(None, (_pace(growth.items_per_step), link.remark)))
+            chain[draft.holder_link] = replace(link, remark=remark)
+        finding = replace(
+            draft.finding,
+            chain=tuple(chain),
+            bytes_per_step=round(growth.trend.rate),
+            devices=growth.devices,
+            loop=nest.loop(growth.loop),
+            history=growth.history,
+        )
+        if draft.room is None or not growth.items_per_step:
+            return finding
+        full_size = draft.room * growth.trend.rate / growth.items_per_step
+        explanation = f"{finding.explanation} It stops growing at {draft.room:,} items, about {full_size / 1e6:,.1f} MB."
+        is_harmful = full_size >= (_LARGE if finding.severity is Severity.LEAK else self.free_memory)
+        return replace(finding, explanation=explanation, severity=finding.severity if is_harmful else Severity.NOTE)
+
+    def _released(self, nest: _Nest) -> list[Finding]:
+        """What was announced as a leak and then went away is owed a word."""
+        standing = {growth.key for growth, _ in self._findings(nest)}
+        return [
+            replace(finding, severity=Severity.NOTE, explanation=f"{finding.explanation} It later stopped growing.")
+            for key, finding in nest.announced.items()
+            if key not in standing
+        ]
+
+
+def _needs_explaining(nest: _Nest, growth: Growth) -> bool:
+    """Once, and again when it has grown tenfold or had no line: a larger sample may show more."""
+    draft = nest.drafts.get(growth.key)
+    if draft is None:
+        return True
+    factor = 10 if draft.finding.blame or growth.key == NATIVE else 2
+    return growth.trend.gain >= factor * nest.explained_at[growth.key]
+
+
+def _matters(nest: _Nest, main: _Nest, growth: Growth, finding: Finding) -> bool:
+    """Loops that only set things up are meant to store data, and a small leak in one has ended with it."""
+    if nest is main:
+        return True
+    is_major = growth.trend.gain >= 1_000_000 or nest.moment.seconds >= 0.2 * main.moment.seconds
+    is_data = finding.severity is not Severity.LEAK or (finding.kind is Kind.NATIVE_GROWTH and not nest.moment.work)
+    return is_major and not is_data
+
+
+def _distinct(findings: list[Finding]) -> list[Finding]:
+    """One finding for each cause, the gravest and largest first."""
+    causes: dict[object, Finding] = {}
+    for finding in sorted(findings, key=lambda f: (list(Severity).index(f.severity), -f.bytes_per_step)):
+        cause = (finding.severity, finding.blame or finding.kind)
+        first = causes.setdefault(cause, finding)
+        if first is not finding and first.loop == finding.loop:
+            devices = {d: first.devices.get(d, 0) + finding.devices.get(d, 0) for d in first.devices | finding.devices}
+            causes[cause] = replace(first, bytes_per_step=first.bytes_per_step + finding.bytes_per_step, devices=devices)
+    return sorted(causes.values(), key=lambda f: (list(Severity).index(f.severity), -f.bytes_per_step))[:_MOST_FINDINGS]
+
+
+def _plus(growth: Growth, extra: Growth) -> Growth:
+    devices = growth.devices | {HOST: growth.devices[HOST] + round(extra.trend.rate)}
+    return replace(growth, trend=growth.trend._replace(rate=growth.trend.rate + extra.trend.rate), devices=devices)
+
+
+def _pace(items_per_step: float) -> str:
+    if items_per_step < 0.75:
+        return f"+1 item every {round(1 / items_per_step) if items_per_step < 0.6 else 2} steps"
+    count = round(items_per_step)
+    return f"+{count:,} item{'s' if count > 1 else ''} per step"
+
+

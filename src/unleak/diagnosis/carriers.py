@@ -1,0 +1,73 @@
+"""In a graph that spans many steps, finds the value that carries it from one step to the next.
+
+Every tensor of the latest step reaches the whole history, the loss included, so reaching it proves nothing. The
+carrier is the one whose counterpart in the step before was used by this step.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from unleak.diagnosis.journal import Origins
+from unleak.heap.shape import Operation, Role
+from unleak.heap.walk import Heap, Site
+
+
+class Carrier(NamedTuple):
+    array: object
+    operations: frozenset[Operation]  # of the nodes between its old value and its new one
+
+
+def find_carrier(heap: Heap, graph: Site, origins: Origins, marks: Sequence[int]) -> Carrier:
+    """`marks` are the readings of the framework's clock at the last three ends of a step."""
+    newest = max(graph.objects, key=lambda node: _birth(heap, node))
+    holder = newest
+    while heap.shape(holder).role is Role.NODE:
+        holder = heap.holder(holder)
+    fallback = Carrier(holder, frozenset([heap.shape(newest).operation(newest)]))
+    if len(marks) < 3:
+        return fallback
+
+    before, start, end = marks[-3:]
+    members = {id(node) for node in graph.objects}
+    recent = [node for node in heap.nodes if _birth(heap, node) >= start]
+    carried = {id(c): c for node in recent for c in _children(heap, node) if before <= _birth(heap, c) < start}
+    ranked = []
+    for array, node in _visible_results(heap, start):
+        for old in carried.values():
+            birth, old_birth = _birth(heap, node), _birth(heap, old)
+            if id(old) in members and type(old) is type(node) and origins.line(old_birth) is origins.line(birth):
+                operations = _operations_between(heap, recent, old, node)
+                rank = (bool(operations), end - birth == start - old_birth, array is holder)
+                ranked.append((rank, Carrier(array, operations or fallback.operations)))
+    return max(ranked, key=lambda pair: pair[0])[1] if ranked else fallback
+
+
+def _birth(heap: Heap, obj: object) -> int:
+    birth = heap.shape(obj).birth(obj)
+    return -1 if birth is None else birth
+
+
+def _children(heap: Heap, obj: object) -> list[object]:
+    return [target for _, target in heap.edges(obj) if heap.shape(target).role is Role.NODE]
+
+
+def _visible_results(heap: Heap, since: int) -> list[tuple[object, object]]:
+    """The arrays of the latest step that the program can name, each with its node."""
+    sites = [s for s in heap.sites.values() if s.role is Role.ARRAY and all(x.role is not Role.NODE for x in s.lineage())]
+    arrays = [array for site in sites for array in site.objects if _birth(heap, array) >= since]
+    return [(array, node) for array in arrays[:200] for node in _children(heap, array)]
+
+
+def _operations_between(heap: Heap, recent: list[object], old: object, new: object) -> frozenset[Operation]:
+    dependent = {id(old)}
+    for node in sorted(recent, key=lambda node: _birth(heap, node)):
+        if any(id(child) in dependent for child in _children(heap, node)):
+            dependent.add(id(node))
+    between = {id(new): new} if id(new) in dependent else {}
+    pending = list(between.values())
+    while pending:
+        for child in _children(heap, pending.pop()):
+            if id(child) in dependent and child is not old and id(child) not in between:
+                between[id(child)] = child
+                pending.append(child)
+    return frozenset(heap.shape(node).operation(node) for node in between.values())

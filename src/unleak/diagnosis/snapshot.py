@@ -1,0 +1,115 @@
+"""One look at the heap, and the summary of it that is compared with the others."""
+
+import heapq
+from collections import Counter
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import NamedTuple
+
+from unleak.findings import Location
+from unleak.frameworks import AUTHORS, Readers
+from unleak.heap.orphans import Orphans
+from unleak.heap.roots import library_roots, program_roots
+from unleak.heap.shape import HOST, Role
+from unleak.heap.walk import Heap
+
+_SMALLEST_SITE = 100
+_MOST_SITES = 20_000
+
+
+@dataclass(frozen=True)
+class LoopState:
+    location: Location
+    parent: int | None
+    iterations: int  # estimated for the time between two windows
+    steps_per_pass: int
+
+
+@dataclass(frozen=True)
+class Moment:
+    """When a snapshot was taken. A nest is an outermost loop together with the loops inside it."""
+
+    nest: int
+    pacer: int  # the loop that had just finished an iteration
+    loops: dict[int, LoopState]
+    window: int  # step counts are exact between two moments of one window
+    closing: bool = False  # the pacer has just ended
+    work: int = 0  # 2 if the nest records graphs, 1 if it only calls models
+    seconds: float = 0.0
+    runs_backward: bool = True
+    in_worker_thread: bool = False
+    free_memory: int = 0
+
+
+class Totals(NamedTuple):
+    """One site. `own` and `shown` are its objects' alone; `total` and `buffers` include every site below it."""
+
+    parent: int | None
+    label: str
+    role: Role
+    objects: int
+    length: int
+    shown: int
+    own: int
+    total: int
+    buffers: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Summary:
+    moment: Moment
+    sites: dict[int, Totals]
+    unexplained: dict[str, int] = field(default_factory=dict)  # what each meter shows beyond the sites
+    limits: frozenset[str] = frozenset()
+
+
+class Snapshot:
+    """The program's heap: what its roots reach, and the young objects that they do not."""
+
+    def __init__(self, readers: Readers, young: list[object], paused: list[FrameType], running: list[FrameType]):
+        self._readers = readers
+        self._roots = list(program_roots(AUTHORS, paused, running))
+        self._with_libraries: Heap | None = None
+        self.heap = readers.new_heap()
+        self.heap.walk(self._roots)
+        self.orphans = Orphans(self.heap, young)
+        self.heap.walk([root] for root in self.orphans.roots())
+
+    def with_libraries(self) -> Heap:
+        """A second walk that goes through every library too. It takes a second or more."""
+        if self._with_libraries is None:
+            heap = self._with_libraries = self._readers.new_heap()
+            heap.walk(self._roots)
+            heap.enter_libraries = True
+            heap.walk([library_roots(AUTHORS)])
+        return self._with_libraries
+
+    def summary(self, moment: Moment, meters: dict[str, int]) -> Summary:
+        sites = site_totals(self.heap)
+        roots = [site for site in sites.values() if site.parent is None]
+        on_host = sum(site.total - sum(n for device, n in site.buffers.items() if device != HOST) for site in roots)
+        large = [pair for pair in sites.items() if pair[1].total >= _SMALLEST_SITE]
+        # A parent is never smaller than its child, and comes first among equals, so no kept site loses its parent.
+        largest = heapq.nlargest(_MOST_SITES, large, key=lambda pair: pair[1].total)
+        unexplained = {name: reading - on_host for name, reading in meters.items()}
+        return Summary(moment, dict(largest), unexplained, frozenset(self._readers.limits))
+
+
+def site_totals(heap: Heap) -> dict[int, Totals]:
+    """Every site with its retained bytes, parents first."""
+    below: Counter[int] = Counter()
+    buffers_below: dict[int, Counter[str]] = {}
+    totals = []
+    for site in reversed(heap.sites.values()):
+        own = site.overhead + sum(site.buffers.values())
+        buffers = buffers_below.pop(site.key, None) or Counter()
+        buffers.update(site.buffers)
+        parent = site.parent and site.parent.key
+        total = own + below[site.key]
+        if parent is not None:
+            below[parent] += total
+            if buffers:
+                buffers_below.setdefault(parent, Counter()).update(buffers)
+        counts = (len(site.objects), site.length, site.shown)
+        totals.append((site.key, Totals(parent, site.label, site.role, *counts, own, total, dict(buffers))))
+    return dict(reversed(totals))

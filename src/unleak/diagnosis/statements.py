@@ -1,0 +1,139 @@
+"""What a statement stores, and where, as far as its syntax tells."""
+
+import ast
+from collections.abc import Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from unleak.diagnosis import source
+
+_ADDING_METHODS = frozenset(
+    ("append", "appendleft", "add", "extend", "extendleft", "insert", "setdefault", "update", "__setitem__", "__iadd__")
+)
+_LONGEST_QUOTE = 40
+
+
+class Into(Enum):
+    VARIABLE = auto()
+    ATTRIBUTE = auto()
+    ITEMS = auto()
+
+
+class Store(NamedTuple):
+    into: Into
+    target: ast.expr  # the variable, the attribute, or the container
+    value: ast.expr | None
+
+    @property
+    def name(self) -> str | None:
+        return last_name(self.target)
+
+
+class Statement:
+    """A simple statement, or the header of a compound one."""
+
+    def __init__(self, node: ast.stmt) -> None:
+        self.line = node.lineno
+        headers = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr | ast.withitem)]
+        self.parts = [node, *(part for header in headers for part in ast.walk(header))]
+        self.last_line = max(getattr(part, "end_lineno", 0) or 0 for part in self.parts[1:] or [node])
+        self.calls = [part for part in self.parts if isinstance(part, ast.Call)]
+        self.stores = [store for part in self.parts for store in _stores(part)]
+
+
+class Statements:
+    """The statements of any file, by line."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, dict[int, ast.stmt]] = {}
+        self._statements: dict[ast.stmt, Statement] = {}
+
+    def at(self, file: str, line: int) -> Statement | None:
+        if file not in self._nodes:
+            self._nodes[file] = {}
+            self._index(source.parse(file), self._nodes[file])
+        node = self._nodes[file].get(line)
+        if node is not None and node not in self._statements:
+            self._statements[node] = Statement(node)
+        return node and self._statements[node]
+
+    def _index(self, parent: ast.AST, nodes: dict[int, ast.stmt]) -> None:
+        for child in ast.iter_child_nodes(parent):
+            if isinstance(child, ast.stmt):
+                nodes.update(dict.fromkeys(range(child.lineno, (child.end_lineno or child.lineno) + 1), child))
+            if not isinstance(child, ast.expr):
+                self._index(child, nodes)
+
+
+def last_name(expression: ast.expr) -> str | None:
+    """`history` for `self.history`, `history[key]` and `history.setdefault(key, [])`."""
+    match expression:
+        case ast.Name(id=name) | ast.Attribute(attr=name):
+            return name
+        case ast.Subscript(value=inner) | ast.Call(func=ast.Attribute(value=inner)):
+            return last_name(inner)
+    return None
+
+
+def first_name(expression: ast.expr) -> str | None:
+    """`logits` for `logits[0].detach()`."""
+    match expression:
+        case ast.Name(id=name):
+            return name
+        case ast.Subscript(value=inner) | ast.Attribute(value=inner) | ast.Call(func=ast.Attribute(value=inner)):
+            return first_name(inner)
+    return None
+
+
+def arguments(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(keyword.value for keyword in call.keywords)]
+
+
+def leaves(expression: ast.expr) -> list[ast.expr]:
+    """The members of a tuple, list or dict display, or else the expression itself."""
+    match expression:
+        case ast.Tuple(elts=members) | ast.List(elts=members) | ast.Dict(values=members):
+            return [leaf for member in members for leaf in leaves(member)]
+        case ast.Starred(value=inner):
+            return leaves(inner)
+    return [expression]
+
+
+def quote(expression: ast.expr | None) -> str | None:
+    """The expression in a form that a method call can be appended to, unless it is too long to read."""
+    if expression is None:
+        return None
+    text = ast.unparse(expression)
+    if not isinstance(expression, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
+        text = f"({text})"
+    return text if len(text) <= _LONGEST_QUOTE else None
+
+
+def _stores(node: ast.AST) -> Iterator[Store]:
+    match node:
+        case ast.Assign(targets=targets, value=value):
+            for target in targets:
+                yield from _assignment(target, value)
+        case ast.AnnAssign(target=target, value=ast.expr() as value) | ast.NamedExpr(target=target, value=value):
+            yield from _assignment(target, value)
+        case ast.AugAssign(target=target, value=value):
+            yield from _assignment(target, value)
+            yield Store(Into.ITEMS, target, value)
+        case ast.For(target=target):
+            yield from _assignment(target, None)
+        case ast.Call(func=ast.Attribute(value=container, attr=method)) if method in _ADDING_METHODS:
+            yield Store(Into.ITEMS, container, next(reversed(arguments(node)), None))
+
+
+def _assignment(target: ast.expr, value: ast.expr | None) -> Iterator[Store]:
+    match target:
+        case ast.Name():
+            yield Store(Into.VARIABLE, target, value)
+        case ast.Attribute():
+            yield Store(Into.ATTRIBUTE, target, value)
+        case ast.Subscript(value=container):
+            yield Store(Into.ITEMS, container, value)
+        case ast.Tuple(elts=members) | ast.List(elts=members):
+            values = value.elts if isinstance(value, ast.Tuple) and len(value.elts) == len(members) else None
+            for index, member in enumerate(members):
+                yield from _assignment(member, values[index] if values else None)

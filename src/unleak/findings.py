@@ -1,0 +1,98 @@
+"""The report's data and its JSON form."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+
+FORMAT = 1
+
+
+class Verdict(StrEnum):
+    LEAK = "leak"
+    GROWTH = "growth"
+    CLEAN = "clean"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Severity(StrEnum):
+    LEAK = "leak"
+    GROWTH = "growth"
+    NOTE = "note"
+
+
+class Kind(StrEnum):
+    """The mechanism behind a finding. Each has a section in docs/kinds.md."""
+
+    KEPT_GRAPH = "kept-graph"
+    GROWING_GRAPH = "growing-graph"
+    CTX_STATE = "ctx-state"
+    PILED_HOOKS = "piled-hooks"
+    PINNED_BASE = "pinned-base"
+    UNBOUNDED_CACHE = "unbounded-cache"
+    STORED_EXCEPTION = "stored-exception"
+    WAITING_CYCLE = "waiting-cycle"
+    HIDDEN_CYCLE = "hidden-cycle"
+    STORED_DATA = "stored-data"
+    NATIVE_GROWTH = "native-growth"
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Link:
+    """One reference in a chain, and the object that it leads to."""
+
+    via: str
+    object: str
+    remark: str = ""
+    bytes: int | None = None
+    made_at: Location | None = None
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The loop whose iterations are the steps, and how many of them had run when it was last seen."""
+
+    location: Location
+    steps: int
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Severity
+    kind: Kind
+    explanation: str
+    fix: str
+    blame: Location | None = None
+    chain: tuple[Link, ...] = ()
+    cycle: bool = False  # the last link leads back to the first
+    library: str | None = None  # the holder, when it is not the program itself
+    bytes_per_step: int = 0
+    devices: dict[str, int] = field(default_factory=dict)  # bytes per step on each device
+    loop: Loop | None = None
+    history: tuple[tuple[int, int], ...] = ()  # (step, bytes held)
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: Verdict
+    findings: tuple[Finding, ...] = ()
+    reason: str = ""  # why the verdict is inconclusive, and what to do
+    loop: Loop | None = None
+    steps_left: int | None = None  # until memory runs out at this rate
+    limits: tuple[str, ...] = ()  # what could not be done or seen
+    command: tuple[str, ...] = ()
+    ending: str = ""  # how the program ended, unless it simply finished
+
+    @property
+    def bytes_per_step(self) -> int:
+        """The combined rate of the findings that decided the verdict, per step of the report's loop."""
+        return sum(f.bytes_per_step for f in self.findings if f.severity == self.verdict.value and f.loop == self.loop)
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"

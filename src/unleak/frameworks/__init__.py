@@ -1,0 +1,62 @@
+"""One reader for each framework. Adding a framework means adding its reader to `READERS`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import CodeType
+
+from unleak.frameworks.numpy_arrays import NumPy
+from unleak.frameworks.pytorch import PyTorch
+from unleak.frameworks.reader import Activity, Reader
+from unleak.heap.authors import Authors
+from unleak.heap.shape import Shape
+from unleak.heap.walk import Heap
+
+READERS: tuple[type[Reader], ...] = (PyTorch, NumPy)
+AUTHORS = Authors(frozenset(reader.module for reader in READERS))
+SUPPORTED = tuple(reader.title for reader in READERS if reader.differentiates)
+
+
+def in_use() -> bool:
+    return any(reader.differentiates and reader.is_loaded() for reader in READERS)
+
+
+def activity(module: str, code: CodeType) -> Activity | None:
+    return next(filter(None, (reader.activity(module, code) for reader in READERS)), None)
+
+
+def clock() -> Callable[[], int] | None:
+    return next(filter(None, (reader().clock() for reader in READERS if reader.is_loaded())), None)
+
+
+class Readers:
+    """The readers of the frameworks that the program has imported, for the length of one snapshot."""
+
+    def __init__(self) -> None:
+        self._readers = [reader() for reader in READERS if reader.is_loaded()]
+        self._heaps: list[Heap] = []
+
+    @property
+    def limits(self) -> set[str]:
+        return {limit for reader in self._readers for limit in reader.limits}
+
+    def new_heap(self) -> Heap:
+        self._heaps.append(Heap(AUTHORS, self._shape))
+        return self._heaps[-1]
+
+    @contextlib.contextmanager
+    def reading(self, forked: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for reader in self._readers:
+                stack.enter_context(reader.reading())
+            if not forked:
+                stack.callback(self._leave)
+            yield
+
+    def _shape(self, cls: type) -> Shape | None:
+        return next(filter(None, (reader.shape(cls) for reader in self._readers)), None)
+
+    def _leave(self) -> None:
+        while self._heaps:
+            heap = self._heaps.pop()
+            for reader in self._readers:
+                reader.leave(heap)

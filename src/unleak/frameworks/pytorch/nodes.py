@@ -1,0 +1,119 @@
+"""Nodes of the autograd graph, and the tensors that they save."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from unleak.frameworks.pytorch.internals import NodeInternals
+from unleak.frameworks.pytorch.pins import PIN_KEY
+from unleak.frameworks.pytorch.tensors import DIALECT
+from unleak.heap import passive
+from unleak.heap.shape import Cure, Edge, Operation, Role, Shape
+
+NEXT = "next"
+SAVED = "saved "
+
+_NODE_BYTES = 620  # a built-in node with its edge list and input metadata, as the allocator sees it
+_NEVER = 2**64 - 1  # the sequence number of AccumulateGrad
+_OPERATIONS = {
+    Operation.ADD: re.compile(r"(Add|Sub|Rsub)Backward"),
+    Operation.SCALE: re.compile(r"(Mul|Div|Lerp|Maximum|Minimum|Addcmul|Addcdiv|Clone|ToCopy)Backward"),
+    Operation.WRITE: re.compile(r"CopySlices|CopyBackwards|Index(Put|Copy|Add|Fill)|(Masked)?Scatter|PutBackward"),
+    Operation.JOIN: re.compile(r"(Cat|Stack)Backward"),
+}
+_ATTRIBUTE_CURE = Cure(
+    "puts on `ctx` something that leads back to the Function's own output",
+    "Pass tensors to `ctx.save_for_backward(...)`, which takes an output without making a cycle, "
+    "and build anything else from a detached tensor.",
+)
+_SAVED_VIEW_CURE = Cure(
+    "saves a tensor whose graph leads back to the node that saves it",
+    "Save `{value}.detach()`, or save the output itself and take the view in `backward`.",
+)
+_SAVED_INPUT_CURE = Cure(
+    "makes a tensor part of a graph that has saved that same tensor",
+    "Write the update out of place (`x = x + y`, not `x += y`), or run it under `torch.no_grad()`. "
+    "A pack hook must return a detached tensor.",
+)
+
+
+def is_node_class(cls: type, torch: Any) -> bool:
+    if issubclass(cls, torch._C._FunctionBase):
+        return True
+    # Built-in nodes share no base class.
+    members = passive.class_namespace(cls)
+    return passive.module_name(cls) == "builtins" and "next_functions" in members and "_sequence_nr" in members
+
+
+def saved_edges(label: str, saved: Any) -> Iterator[Edge]:
+    """What a SavedTensor holds. Unpacking it instead would run hooks, or recompute a checkpoint."""
+    yield label, saved.data
+    if (hook := saved.unpack_hook) is not None:
+        yield "unpack hook", hook
+
+
+class Node(Shape):
+    """A built-in node, or the `ctx` of a custom Function, which is its node."""
+
+    role = Role.NODE
+    dialect = DIALECT
+
+    def __init__(self, cls: type, torch: Any, internals: NodeInternals) -> None:
+        super().__init__(cls)
+        self._internals = internals
+        self._is_custom = issubclass(cls, torch._C._FunctionBase)
+        self._base: Any = torch._C._FunctionBase if self._is_custom else cls
+        members = passive.class_namespace(self._base)
+        self._next = members["next_functions"].__get__
+        self._variable = members.get("variable")
+        self._saved = [
+            (SAVED + ("tensor" if self._is_custom else name.removeprefix("_raw_saved_")), member.__get__)
+            for name, member in members.items()
+            if name.startswith("_raw_saved_")
+        ]
+
+    def edges(self, obj: Any) -> Iterable[Edge]:
+        for child, _ in self._next(obj):
+            yield NEXT, child
+        if self._variable is not None:
+            yield ".variable", self._variable.__get__(obj)
+        for label, get in self._saved:
+            try:
+                saved = get(obj)  # a handle that does not keep its node alive: never store it
+            except RuntimeError:  # backward has released it
+                continue
+            for one in saved if type(saved) is tuple else (saved,):
+                if one is not None:
+                    yield from saved_edges(label, one)
+        for hooks in self._internals.hook_dicts(obj):
+            yield "hooks", hooks
+        if self._is_custom:
+            yield from (edge for edge in super().edges(obj) if not (type(edge[1]) is dict and PIN_KEY in edge[1]))
+
+    def size(self, obj: Any) -> int:
+        return _NODE_BYTES
+
+    def birth(self, obj: Any) -> int | None:
+        number: int = self._base._sequence_nr(obj)
+        return None if number == _NEVER else number
+
+    def operation(self, obj: Any) -> Operation:
+        return next((operation for operation, names in _OPERATIONS.items() if names.match(self.name)), Operation.OTHER)
+
+    def hides_memory(self, obj: Any) -> bool:
+        return self.name in ("CppFunction", "CopySlices")
+
+    def cure(self, obj: Any, label: str) -> Cure | None:
+        if label.startswith(SAVED):
+            return _SAVED_VIEW_CURE if self._is_custom else _SAVED_INPUT_CURE
+        return _ATTRIBUTE_CURE if self._is_custom and label.startswith(".") else None
+
+    def describe(self, obj: Any) -> str:
+        return self._base.name(obj).rpartition("::")[2] if self.name == "CppFunction" else self.name
+
+
+class SavedTensor(Shape):
+    """A saved tensor outside any node, as a non-reentrant checkpoint keeps its inputs."""
+
+    def edges(self, obj: Any) -> Iterable[Edge]:
+        return saved_edges(SAVED + "tensor", obj)

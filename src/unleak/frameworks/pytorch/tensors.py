@@ -1,0 +1,124 @@
+"""Tensors and their storages."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from unleak.heap.shape import INTERNAL, Buffer, Cure, Dialect, Edge, Role, Shape, unnamed_edges
+
+DIALECT = Dialect(copy="{}.clone()", no_grad="torch.no_grad()")
+
+# The C++ side of a tensor and of a storage, as the allocator sees it.
+_TENSOR_BYTES = 260
+_STORAGE_BYTES = 160
+_GRADIENT_CURE = Cure(
+    "gives a tensor a `.grad` whose graph leads back to that tensor",
+    "Use `torch.autograd.grad(..., create_graph=True)`, which returns the gradient and leaves `.grad` alone, "
+    "or set `.grad = None` once you have used it.",
+)
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
+    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
+}
+
+
+class Tensor(Shape):
+    """Everything is read through the C base class, so that a subclass's overrides never run."""
+
+    role = Role.ARRAY
+    dialect = DIALECT
+
+    def __init__(self, cls: type, torch: Any) -> None:
+        super().__init__(cls)
+        self._torch = torch
+        self._base = torch._C.TensorBase
+        self._may_wrap = cls is not torch.Tensor and cls is not torch.nn.Parameter
+
+    def _get(self, obj: Any, name: str) -> Any:
+        return self._base.__dict__[name].__get__(obj)
+
+    def _is_wrapper(self, obj: Any) -> bool:
+        """A subclass with `__torch_dispatch__` keeps its data in attributes, and may compute its size in Python."""
+        return self._may_wrap and bool(self._torch._C._dispatch_keys(obj).has(self._torch._C.DispatchKey.Python))
+
+    def _is_dense(self, obj: Any) -> bool:
+        return not self._is_wrapper(obj) and self._get(obj, "layout") is self._torch.strided
+
+    def _node(self, obj: Any) -> Any:
+        try:
+            return self._get(obj, "grad_fn")
+        except RuntimeError:  # some views refuse once their base has been written to; the base leads on
+            return None
+
+    def edges(self, obj: Any) -> Iterable[Edge]:
+        node = self._node(obj)
+        yield ".grad_fn", node
+        with contextlib.suppress(RuntimeError):
+            if self._get(obj, "is_leaf") or self._get(obj, "retains_grad"):  # on any other, reading it warns
+                yield ".grad", self._get(obj, "grad")
+        yield "._base", self._get(obj, "_base")
+        yield "._backward_hooks", self._get(obj, "_backward_hooks")
+        yield "._post_accumulate_grad_hooks", self._get(obj, "_post_accumulate_grad_hooks")
+        with contextlib.suppress(RuntimeError):  # mkldnn and functorch tensors have no storage to show
+            yield from (("storage", self._base.untyped_storage(part)) for part in self._parts(obj))
+        yield from ((INTERNAL, other) for _, other in unnamed_edges(obj) if other is not node)
+
+    def _parts(self, obj: Any) -> list[Any]:
+        if self._is_wrapper(obj):
+            return []
+        if self._is_dense(obj):
+            return [obj]
+        with self._torch.no_grad():
+            return [getattr(self._base, part)(obj) for part in _SPARSE_PARTS.get(str(self._get(obj, "layout")), ())]
+
+    def size(self, obj: Any) -> int:
+        return self._size + _TENSOR_BYTES
+
+    def shown(self, obj: Any) -> int:
+        return sum(self._base.numel(part) * self._base.element_size(part) for part in self._parts(obj))
+
+    def is_scalar(self, obj: Any) -> bool:
+        return self._is_dense(obj) and self._base.numel(obj) == 1
+
+    def birth(self, obj: Any) -> int | None:
+        node = self._node(obj)
+        return None if node is None else int(node._sequence_nr())
+
+    def cure(self, obj: Any, label: str) -> Cure | None:
+        return _GRADIENT_CURE if label == ".grad" else None
+
+    def describe(self, obj: Any) -> str:
+        if self._is_wrapper(obj) or self._get(obj, "is_nested"):
+            return self.name
+        device = self._get(obj, "device")
+        where = "" if device.type == "cpu" else f" on {device}"
+        dtype = str(self._get(obj, "dtype")).removeprefix("torch.")
+        return f"{self.name} {dtype}{list(self._get(obj, 'shape'))}{where}"
+
+
+class Storage(Shape):
+    def __init__(self, cls: type, torch: Any) -> None:
+        super().__init__(cls)
+        self._base = torch._C.StorageBase
+
+    def namespace(self, obj: Any) -> None:
+        return None
+
+    def edges(self, obj: Any) -> Iterable[Edge]:
+        return ()
+
+    def size(self, obj: Any) -> int:
+        return _STORAGE_BYTES
+
+    def buffer(self, obj: Any) -> Buffer | None:
+        device = self._base.device.__get__(obj)
+        if device.type == "meta":
+            return None
+        # Memory that came from NumPy or DLPack cannot be resized.
+        return Buffer(str(device), self._base.data_ptr(obj), self._base.nbytes(obj), not self._base.resizable(obj))
+
+    def describe(self, obj: Any) -> str:
+        return "storage"

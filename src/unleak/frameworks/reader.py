@@ -1,0 +1,58 @@
+"""What unleak needs to know about a framework."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from enum import Enum, auto
+from types import CodeType
+from typing import Any
+
+from unleak.heap import passive
+from unleak.heap.shape import Shape
+from unleak.heap.walk import Heap
+
+
+class Activity(Enum):
+    """A call that marks the loop around it as the one that does the work."""
+
+    MODEL = auto()
+    BACKWARD = auto()
+
+
+class Reader:
+    """One framework. A reader never imports it, and is made only once the program has."""
+
+    module: str
+    title: str
+    differentiates = True
+    activities: tuple[tuple[str, str, Activity], ...] = ()  # (module, function, what a call to it means)
+
+    def __init__(self) -> None:
+        self.library: Any = sys.modules[self.module]
+        self.limits: set[str] = set()  # what it found that it cannot see
+
+    @classmethod
+    def is_loaded(cls) -> bool:
+        """Whether the program has finished importing the framework."""
+        spec = passive.attributes(sys.modules.get(cls.module)).get("__spec__")
+        return spec is not None and not getattr(spec, "_initializing", False)
+
+    @classmethod
+    def activity(cls, module: str, code: CodeType) -> Activity | None:
+        return next((meaning for *name, meaning in cls.activities if name == [module, code.co_name]), None)
+
+    def shape(self, cls: type) -> Shape | None:
+        """How to look into `cls`, if it is one of the framework's."""
+        raise NotImplementedError
+
+    def reading(self) -> AbstractContextManager[object]:
+        """A context in which looking at the framework's objects runs none of the user's code."""
+        return contextlib.nullcontext()
+
+    def clock(self) -> Callable[[], int] | None:
+        """A function that counts the graph nodes made so far by the calling thread. See `Shape.birth`."""
+        return None
+
+    def leave(self, heap: Heap) -> None:
+        """Undo the harm of a walk that ran in the program's own process."""

@@ -1,0 +1,57 @@
+"""Tells the program's own code from the code of its libraries."""
+
+import os
+import sys
+from enum import Enum, auto
+from typing import Any
+
+from unleak.heap import passive
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
+
+
+class Author(Enum):
+    USER = auto()
+    LIBRARY = auto()  # installed code that may well contain the loop, such as a trainer
+    PLATFORM = auto()  # Python itself, a framework, or generated code
+    UNLEAK = auto()
+
+
+class Authors:
+    def __init__(self, frameworks: frozenset[str]) -> None:
+        self._frameworks = frameworks
+
+    def of_code(self, file: str, namespace: dict[str, Any]) -> Author:
+        """Who wrote the code in `file`, which runs with `namespace` as its globals."""
+        package = package_name(namespace)
+        if file.startswith(_PACKAGE):
+            return Author.UNLEAK
+        if file.startswith("<") or package in self._frameworks:
+            return Author.PLATFORM
+        if package in ("__main__", _main_package()):
+            return Author.USER
+        if any(folder in file for folder in _INSTALLED):
+            return Author.LIBRARY
+        return Author.PLATFORM if file.startswith(_STANDARD_LIBRARY) else Author.USER
+
+    def of_namespace(self, namespace: dict[str, Any]) -> Author:
+        file = dict.get(namespace, "__file__")
+        if type(file) is str:
+            return self.of_code(file, namespace)
+        return Author.USER if package_name(namespace) == "__main__" else Author.PLATFORM
+
+    def of_class(self, cls: type) -> Author:
+        return self.of_namespace(passive.attributes(sys.modules.get(passive.module_name(cls))))
+
+
+def package_name(namespace: dict[str, Any]) -> str:
+    name = dict.get(namespace, "__name__")
+    return name.partition(".")[0] if type(name) is str else ""
+
+
+def _main_package() -> str | None:
+    """The package behind `python -m`. It is the user's program even when it is installed."""
+    package = passive.attributes(sys.modules.get("__main__")).get("__package__")
+    return package.partition(".")[0] if type(package) is str and package else None

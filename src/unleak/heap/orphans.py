@@ -1,0 +1,153 @@
+"""Sorts out the objects that the program's roots do not reach: cycles, and what something else holds."""
+
+import gc
+from collections.abc import Iterable, Iterator
+
+from unleak.heap.roots import Anchor, Root
+from unleak.heap.shape import ITEM, Opaque, Role
+from unleak.heap.walk import Heap, Step
+
+Graph = dict[int, list[int]]
+
+
+class Orphans:
+    """The graph of everything that `seeds` reach and that `heap` has not walked."""
+
+    def __init__(self, heap: Heap, seeds: Iterable[object]) -> None:
+        self._heap = heap
+        self._objects: dict[int, object] = {}
+        self._graph: Graph = {}
+        self._cycles: dict[int, list[int]] = {}  # by the member that stands for each
+        self._gather(seeds)
+
+    def roots(self) -> list[Root]:
+        """One root for all that is held from elsewhere, and one for each kind of cycle."""
+        components = list(strong_components(self._graph))
+        component_of = {member: index for index, members in enumerate(components) for member in members}
+        held = {
+            component_of[target]
+            for source, targets in self._graph.items()
+            for target in targets
+            if component_of[target] != component_of[source]
+        }
+        elsewhere = Root(Anchor.ELSEWHERE, "", [])
+        cycles: dict[str, Root] = {}
+        for index, members in enumerate(components):
+            if index in held:
+                continue
+            if len(members) == 1 and members[0] not in self._graph[members[0]]:
+                elsewhere.edges.append((ITEM, self._objects[members[0]]))
+                continue
+            names = {member: self._name(member) for member in members}
+            signature = " ".join(sorted(set(names.values())))
+            if signature not in cycles:
+                anchor = Anchor.WAITING_CYCLE if self._is_collectable(members) else Anchor.HIDDEN_CYCLE
+                cycles[signature] = Root(anchor, signature, [])
+            entry = min(members, key=lambda member: (names[member] == "graph", names[member]))
+            self._cycles[entry] = members
+            cycles[signature].edges.append((ITEM, self._objects[entry]))
+        return [elsewhere, *cycles.values()]
+
+    def references_within(self, entry: object) -> list[Step]:
+        """Every reference between the members of the cycle that `entry` stands for."""
+        members = set(self._cycles[id(entry)])
+        return [
+            Step(source, label, target)
+            for source in map(self._objects.__getitem__, self._cycles[id(entry)])
+            for label, target in self._heap.edges(source)
+            if id(target) in members
+        ]
+
+    def is_held_from_outside(self, entry: object) -> bool:
+        """Whether an older object that no walk has met refers to the cycle, which is then no garbage."""
+        referrers = gc.get_referrers(*map(self._objects.__getitem__, self._cycles[id(entry)][:50]))
+        recent = set(map(id, gc.get_objects(0)))  # unleak's own lists are among these
+        return any(id(referrer) not in recent and referrer not in self._heap for referrer in referrers)
+
+    def _gather(self, seeds: Iterable[object]) -> None:
+        heap = self._heap
+        pending = [seed for seed in seeds if self._admit(seed)]
+        namespaces: set[int] = set()
+        while pending:
+            obj = pending.pop()
+            namespace = heap.shape(obj).namespace(obj)
+            if namespace is not None:
+                namespaces.add(id(namespace))
+            targets = [target for _, target in heap.edges(obj)]
+            pending += [target for target in targets if self._admit(target)]
+            self._graph[id(obj)] = [id(target) for target in targets if id(target) in self._objects]
+        # A namespace is part of its object, although the collector lists it as a dict of its own.
+        namespaces -= {target for targets in self._graph.values() for target in targets}
+        for namespace_id in namespaces:
+            self._graph.pop(namespace_id, None)
+
+    def _admit(self, obj: object) -> bool:
+        heap = self._heap
+        if id(obj) in self._objects or obj in heap or heap.is_boundary(obj) or isinstance(heap.shape(obj), Opaque):
+            return False
+        self._objects[id(obj)] = obj
+        return True
+
+    def _name(self, member: int) -> str:
+        shape = self._heap.shape(self._objects[member])
+        return "graph" if shape.role is Role.NODE else shape.name
+
+    def _is_collectable(self, members: list[int]) -> bool:
+        """Do as the collector would. The target of a reference that it cannot see counts as held from outside."""
+        alive = set(members)
+        edges = [(source, target) for source in members for target in self._graph[source] if target in alive]
+        unseen = [(source, target) for source, target in edges if not self._collector_sees(source, target)]
+        while alive:
+            survivors = reachable(self._graph, {target for source, target in unseen if source in alive}, alive)
+            if survivors == alive:
+                return False
+            alive = survivors
+        return True
+
+    def _collector_sees(self, source: int, target: int) -> bool:
+        obj = self._objects[source]
+        return self._heap.shape(obj).collector_sees(obj, self._objects[target])
+
+
+def reachable(graph: Graph, starts: set[int], within: set[int]) -> set[int]:
+    found = starts & within
+    pending = list(found)
+    while pending:
+        for target in graph[pending.pop()]:
+            if target in within and target not in found:
+                found.add(target)
+                pending.append(target)
+    return found
+
+
+def strong_components(graph: Graph) -> Iterator[list[int]]:
+    """Tarjan's algorithm without recursion, since a chain of nodes can be very long."""
+    order: dict[int, int] = {}
+    lowest: dict[int, int] = {}  # only for vertices that belong to no component yet
+    open_vertices: list[int] = []
+    for start in graph:
+        if start in order:
+            continue
+        path = [(start, iter(graph[start]), len(open_vertices))]
+        order[start] = lowest[start] = len(order)
+        open_vertices.append(start)
+        while path:
+            vertex, targets, position = path[-1]
+            for target in targets:
+                if target not in order:
+                    path.append((target, iter(graph[target]), len(open_vertices)))
+                    order[target] = lowest[target] = len(order)
+                    open_vertices.append(target)
+                    break
+                if target in lowest:
+                    lowest[vertex] = min(lowest[vertex], order[target])
+            else:
+                path.pop()
+                if lowest[vertex] < order[vertex]:
+                    lowest[path[-1][0]] = min(lowest[path[-1][0]], lowest[vertex])
+                    continue
+                members = open_vertices[position:]
+                del open_vertices[position:]
+                for member in members:
+                    del lowest[member]
+                yield members

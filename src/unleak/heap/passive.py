@@ -1,0 +1,55 @@
+"""Looks at objects and classes without running any of their code.
+
+`isinstance`, `getattr`, `vars`, `len` and even hashing a class can all end up in the user's methods.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+_MANAGED_DICT = 1 << 4
+_generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
+
+
+def _of_type(name: str) -> Callable[[type], Any]:
+    getter: Callable[[type], Any] = type.__dict__[name].__get__
+    return getter
+
+
+class_name: Callable[[type], str] = _of_type("__name__")
+class_namespace: Callable[[type], Mapping[str, Any]] = _of_type("__dict__")
+bases: Callable[[type], Iterable[type]] = _of_type("__mro__")
+basic_size: Callable[[type], int] = _of_type("__basicsize__")
+_dict_offset = _of_type("__dictoffset__")
+_flags = _of_type("__flags__")
+_module = _of_type("__module__")
+
+
+def module_name(cls: type) -> str:
+    try:
+        name = _module(cls)
+    except AttributeError:
+        return ""
+    return name if type(name) is str else ""
+
+
+def has_attributes(cls: type) -> bool:
+    return bool(_dict_offset(cls) or _flags(cls) & _MANAGED_DICT)
+
+
+def instance_dict(obj: object) -> dict[str, Any]:
+    """The `__dict__` of an object whose class `has_attributes`."""
+    # By address: ctypes would ask the object itself how it wants to be passed.
+    found: dict[str, Any] = _generic_dict(id(obj), None)
+    return found
+
+
+def attributes(obj: object) -> dict[str, Any]:
+    return instance_dict(obj) if has_attributes(type(obj)) else {}
+
+
+def at(address: int) -> object:
+    """The object with this id, which the caller knows to be alive."""
+    return ctypes.cast(address, ctypes.py_object).value

@@ -1,0 +1,176 @@
+"""The vocabulary in which Python's types and each framework describe their objects to the walk."""
+
+import functools
+import gc
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from types import MemberDescriptorType
+from typing import Any, NamedTuple
+
+from unleak.heap import passive
+
+Edge = tuple[str, object]
+
+ITEM = "[*]"
+KEY = "<key>"
+INTERNAL = "<internal>"
+HOST = "cpu"
+GC_HEADER = 16
+
+
+class Role(Enum):
+    PLAIN = auto()
+    CONTAINER = auto()
+    ARRAY = auto()  # shows all or part of a buffer
+    NODE = auto()  # of a graph that a framework recorded
+    FRAME = auto()
+    CACHE = auto()
+    ROOT = auto()
+
+
+class Operation(Enum):
+    """What a graph node does, as far as that tells one way of chaining steps together from another."""
+
+    ADD = auto()
+    SCALE = auto()
+    WRITE = auto()
+    JOIN = auto()
+    OTHER = auto()
+
+
+class Buffer(NamedTuple):
+    device: str
+    address: int
+    nbytes: int
+    borrowed: bool = False  # some other object may own these bytes
+
+
+class Cure(NamedTuple):
+    """Why an edge closes a cycle, and what to write instead. `{value}` stands for what the blamed line stores."""
+
+    reason: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a fix is spelled in one framework. `{}` stands for an expression of the program."""
+
+    detach: str = "{}.detach()"
+    number: str = "{}.item()"
+    copy: str = "{}.copy()"
+    no_grad: str = ""
+
+
+@functools.lru_cache(maxsize=4096)
+def attribute_label(name: str) -> str:
+    """Digits are folded, so that `layer1` and `layer2`, or attributes named after the step, share one path."""
+    return "." + re.sub(r"\d+", "*", name)
+
+
+class Shape:
+    """How to look into the objects of one class. As it stands, it reads an ordinary instance."""
+
+    role = Role.PLAIN
+    dialect = Dialect()
+
+    def __init__(self, cls: type) -> None:
+        self.name = passive.class_name(cls)
+        self._size = passive.basic_size(cls) + GC_HEADER
+        self._has_attributes = passive.has_attributes(cls)
+        self._slots = [
+            (f".{name}", member)
+            for base in passive.bases(cls)
+            for name, member in passive.class_namespace(base).items()
+            if type(member) is MemberDescriptorType and name not in ("__dict__", "__weakref__")
+        ]
+
+    def namespace(self, obj: Any) -> dict[str, Any] | None:
+        """The dict that holds the attributes. The walk counts it as a part of the object."""
+        return passive.instance_dict(obj) if self._has_attributes else None
+
+    def edges(self, obj: Any) -> Iterable[Edge]:
+        """What `obj` keeps alive, apart from its namespace. Of two edges to one target, the first names it."""
+        for label, slot in self._slots:
+            try:
+                yield label, slot.__get__(obj)
+            except AttributeError:
+                continue
+        yield from unnamed_edges(obj)
+
+    def spell(self, obj: Any, label: str, target: object) -> str:
+        """The edge as the program would write it, with the index or key that `label` leaves out."""
+        if "*" in label and label != ITEM:
+            for name, value in list((self.namespace(obj) or {}).items()):
+                if value is target and type(name) is str:
+                    return f".{name}"
+        return label
+
+    def size(self, obj: Any) -> int:
+        """Bytes of host memory, without buffers and without the objects behind the edges."""
+        return self._size
+
+    def buffer(self, obj: Any) -> Buffer | None:
+        return None
+
+    def shown(self, obj: Any) -> int:
+        """For an array, the bytes of its own elements. A view shows fewer than it holds."""
+        return 0
+
+    def is_scalar(self, obj: Any) -> bool:
+        return False
+
+    def length(self, obj: Any) -> int:
+        return 0
+
+    def capacity(self, obj: Any) -> int | None:
+        """The length at which a container starts to drop its oldest items."""
+        return None
+
+    def birth(self, obj: Any) -> int | None:
+        """The reading of the framework's clock when the object was made."""
+        return None
+
+    def operation(self, obj: Any) -> Operation:
+        return Operation.OTHER
+
+    def collector_sees(self, obj: Any, target: object) -> bool:
+        """Whether Python's collector knows that `obj` refers to `target`."""
+        referents = gc.get_referents(obj)
+        namespace = self.namespace(obj)
+        if any(referent is namespace for referent in referents):
+            referents += gc.get_referents(namespace)
+        return any(referent is target for referent in referents)
+
+    def hides_memory(self, obj: Any) -> bool:
+        """Whether the object may hold more than its edges show."""
+        return False
+
+    def cure(self, obj: Any, label: str) -> "Cure | None":
+        """How to break a cycle at this edge, where the framework has its own way."""
+        return None
+
+    def describe(self, obj: Any) -> str:
+        return self.name
+
+
+class Opaque(Shape):
+    """Where the walk stops: modules, code, a library's classes, and unleak's own objects."""
+
+    def namespace(self, obj: Any) -> None:
+        return None
+
+    def edges(self, obj: Any) -> Iterable[Edge]:
+        return ()
+
+
+def unnamed_edges(obj: object) -> Iterator[Edge]:
+    cls = type(obj)
+    return ((INTERNAL, referent) for referent in gc.get_referents(obj) if referent is not cls)
+
+
+def named_edges(namespace: dict[Any, Any]) -> list[Edge]:
+    items = list(dict.items(namespace))
+    return [(attribute_label(name) if type(name) is str else INTERNAL, value) for name, value in items]

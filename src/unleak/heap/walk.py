@@ -1,0 +1,246 @@
+"""Walks the heap and files every object under the path that first reached it."""
+
+import bisect
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from unleak.heap import passive
+from unleak.heap.authors import Author, Authors
+from unleak.heap.python_shapes import all_edges, python_shape
+from unleak.heap.roots import Root, RootShape, module_namespaces
+from unleak.heap.shape import HOST, INTERNAL, Buffer, Edge, Opaque, Role, Shape, named_edges
+
+# Numbers and short strings get no path of their own. Their bytes go to whatever holds them.
+_NUMBER_SIZES = {id(int): 32, id(float): 24, id(complex): 32, id(bool): 0, id(type(None)): 0}
+_SHORT_STRING = 1024
+_STRING_HEADER = 49
+
+
+@dataclass(eq=False, slots=True)
+class Site:
+    """All the objects at one path. Indices, keys and runs of graph nodes are folded, so a path can grow."""
+
+    parent: "Site | None"
+    label: str
+    name: str
+    role: Role
+    key: int  # the same for the same path in every snapshot of a process
+    objects: list[object] = field(default_factory=list)
+    overhead: int = 0
+    buffers: dict[str, int] = field(default_factory=dict)  # bytes by device
+    shown: int = 0
+    length: int = 0
+    children: dict[tuple[str, str], "Site"] = field(default_factory=dict)
+
+    def lineage(self) -> Iterator["Site"]:
+        site: Site | None = self
+        while site is not None:
+            yield site
+            site = site.parent
+
+
+class Step(NamedTuple):
+    """One reference on the way to an object."""
+
+    source: object
+    label: str
+    target: object
+
+
+_Found = dict[tuple[str, Shape], list[object]]
+
+
+class Heap:
+    """The objects reached so far, as a tree. It keeps them alive, so that their ids stay valid."""
+
+    def __init__(self, authors: Authors, framework_shape: Callable[[type], Shape | None]) -> None:
+        self.authors = authors
+        self.sites: dict[int, Site] = {}
+        self.nodes: list[object] = []
+        self.enter_libraries = False
+        self._framework_shape = framework_shape
+        self._shapes: dict[int, Shape] = {id(Root): RootShape(Root)}
+        self._holders: dict[int, object] = {id(space): None for space in module_namespaces()}
+        self._namespaces: list[object] = []
+        self._queue: deque[tuple[Site, list[object]]] = deque()
+        self._graphs: dict[tuple[Site, str], list[tuple[object, object]]] = {}
+        self._owned: dict[tuple[str, int], int] = {}
+        self._borrowed: list[tuple[Site, Buffer]] = []
+
+    def __contains__(self, obj: object) -> bool:
+        return id(obj) in self._holders
+
+    def find(self, address: int) -> object:
+        """The walked object with this id, or None."""
+        return passive.at(address) if self._holders.get(address) is not None else None
+
+    def holder(self, obj: object) -> object:
+        return self._holders.get(id(obj))
+
+    def shape(self, obj: object) -> Shape:
+        cls = type(obj)
+        shape = self._shapes.get(id(cls))
+        if shape is None:
+            ours = self.authors.of_class(cls) is Author.UNLEAK
+            shape = self._shapes[id(cls)] = self._framework_shape(cls) or (Opaque(cls) if ours else python_shape(cls))
+        return shape
+
+    def is_boundary(self, obj: object) -> bool:
+        """Numbers, and a library's classes: every instance refers to those, and they lead everywhere."""
+        cls = type(obj)
+        if id(cls) in _NUMBER_SIZES:
+            return True
+        if not issubclass(cls, type):
+            return False
+        author = self.authors.of_class(obj)  # type: ignore[arg-type]
+        return author is Author.UNLEAK or (author is not Author.USER and not self.enter_libraries)
+
+    def edges(self, obj: object) -> list[Edge]:
+        try:
+            return all_edges(self.shape(obj), obj)
+        except Exception:  # an object that cannot be read is a leaf
+            return []
+
+    def walk(self, tiers: Iterable[list[Root]]) -> None:
+        """Add what the roots reach. Graphs come last: what Python code can see is never blamed on a graph."""
+        for tier in tiers:
+            for root in tier:
+                site = self._site(None, root.anchor.name, root.name, Role.ROOT)
+                self._holders[id(root)] = None
+                self._queue.append((site, [root]))
+            self._drain()
+        while self._graphs:
+            entries = sorted(self._graphs.items(), key=lambda entry: self._claim_order(entry[1]))
+            self._graphs = {}
+            for (site, label), pairs in entries:
+                self._walk_graph(site, label, pairs)
+            self._drain()
+        self._settle_borrowed()
+
+    def route(self, obj: object) -> list[Step]:
+        """The references from a root to `obj`."""
+        steps = []
+        while (holder := self.holder(obj)) is not None:
+            steps.append(self.step(holder, obj))
+            obj = holder
+        return steps[::-1]
+
+    def step(self, source: object, target: object) -> Step:
+        return Step(source, next((label for label, found in self.edges(source) if found is target), INTERNAL), target)
+
+    def _drain(self) -> None:
+        while self._queue:
+            site, objects = self._queue.popleft()
+            site.objects += objects
+            found: _Found = {}
+            for obj in objects:
+                self._visit(site, obj, found, None)
+            self._enqueue(site, found)
+
+    def _claim_order(self, pairs: list[tuple[object, object]]) -> tuple[int, int]:
+        """Graphs overlap. A collection of them claims first, then the newest, which reaches the most."""
+        newest = pairs[-1][1]
+        return -len(pairs), -(self.shape(newest).birth(newest) or 0)
+
+    def _walk_graph(self, parent: Site, label: str, pairs: list[tuple[object, object]]) -> None:
+        site = self._site(parent, label, "graph", Role.NODE)
+        found: _Found = {}
+        for holder, entry in pairs:
+            if id(entry) in self._holders:
+                continue
+            self._holders[id(entry)] = holder
+            nodes = [entry]
+            for node in nodes:  # grows as it goes
+                self._visit(site, node, found, nodes)
+            site.objects += nodes
+            self.nodes += nodes
+        self._enqueue(site, found)
+
+    def _visit(self, site: Site, obj: object, found: _Found, nodes: list[object] | None) -> None:
+        shape = self.shape(obj)
+        with contextlib.suppress(Exception):  # an object that cannot be read is a leaf
+            self._weigh(site, shape, obj)
+            namespace = shape.namespace(obj)
+            if namespace is not None and id(namespace) not in self._holders:
+                self._holders[id(namespace)] = obj
+                self._namespaces.append(namespace)
+                if namespace:
+                    site.overhead += dict.__sizeof__(namespace)
+                    self._follow(site, obj, named_edges(namespace), found, nodes)
+            self._follow(site, obj, shape.edges(obj), found, nodes)
+
+    def _weigh(self, site: Site, shape: Shape, obj: object) -> None:
+        site.overhead += shape.size(obj)
+        site.length += shape.length(obj)
+        site.shown += shape.shown(obj)
+        buffer = shape.buffer(obj)
+        if buffer is None:
+            return
+        if buffer.borrowed:
+            self._borrowed.append((site, buffer))
+        else:
+            self._claim(site, buffer)
+
+    def _follow(self, site: Site, obj: object, edges: Iterable[Edge], found: _Found, nodes: list[object] | None) -> None:
+        holders, shapes = self._holders, self._shapes
+        for label, target in edges:
+            cls = type(target)
+            size = _NUMBER_SIZES.get(id(cls))
+            if size is not None:
+                site.overhead += size
+                continue
+            if id(target) in holders:
+                continue
+            if cls is str and (size := len(target)) < _SHORT_STRING:  # type: ignore[arg-type]
+                site.overhead += size + _STRING_HEADER
+                continue
+            if issubclass(cls, type) and self.is_boundary(target):
+                continue
+            shape = shapes.get(id(cls)) or self.shape(target)
+            if shape.role is not Role.NODE:
+                found.setdefault((label, shape), []).append(target)
+            elif nodes is not None:
+                nodes.append(target)
+            else:
+                self._graphs.setdefault((site, label), []).append((obj, target))
+                continue
+            holders[id(target)] = obj
+
+    def _enqueue(self, parent: Site, found: _Found) -> None:
+        for (label, shape), objects in found.items():
+            self._queue.append((self._site(parent, label, shape.name, shape.role), objects))
+
+    def _site(self, parent: Site | None, label: str, name: str, role: Role) -> Site:
+        if parent is not None and (known := parent.children.get((label, name))):
+            return known
+        key = hash((parent.key if parent else 0, label, name))
+        site = self.sites.get(key) or (parent and _repetition(parent, label, name))
+        if site is None:
+            site = self.sites[key] = Site(parent, label, name, role, key)
+        if parent is not None:
+            parent.children[label, name] = site
+        return site
+
+    def _claim(self, site: Site, buffer: Buffer) -> None:
+        if (buffer.device, buffer.address) not in self._owned:
+            self._owned[buffer.device, buffer.address] = buffer.nbytes
+            site.buffers[buffer.device] = site.buffers.get(buffer.device, 0) + buffer.nbytes
+
+    def _settle_borrowed(self) -> None:
+        """A borrowed buffer counts only if the walk never met its owner."""
+        starts = sorted(self._owned)
+        for site, buffer in self._borrowed:
+            index = bisect.bisect_right(starts, (buffer.device, buffer.address))
+            device, start = starts[index - 1] if index else (HOST, 0)
+            if device != buffer.device or buffer.address >= start + self._owned.get((device, start), 0):
+                self._claim(site, buffer)
+        self._borrowed.clear()
+
+
+def _repetition(parent: Site, label: str, name: str) -> Site | None:
+    """A path that has taken the same step twice goes round in a circle, so that a linked list is one site."""
+    alike = [site for site in parent.lineage() if site.label == label and site.name == name]
+    return alike[0] if len(alike) >= 2 else None

@@ -1,0 +1,1 @@
+"""What runs inside the watched process: steps, meters, and when to take a snapshot."""

@@ -1,0 +1,54 @@
+"""How much memory the process uses, and how much more it could have."""
+
+import contextlib
+import ctypes
+from pathlib import Path
+
+import psutil
+
+from unleak.diagnosis.growth import ALLOCATED, RESIDENT
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
+    )
+
+
+_mallinfo = getattr(ctypes.PyDLL(None), "mallinfo2", None)  # glibc 2.33 and later
+if _mallinfo:
+    _mallinfo.restype = _MallocInfo
+
+
+class Meters:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+
+    def resident(self) -> int:
+        return int(self._process.memory_info().rss)
+
+    def allocated(self) -> int:
+        """Bytes that malloc has handed out. It is exact where resident memory drifts, but only glibc tells."""
+        if not _mallinfo:
+            return self.resident()
+        info = _mallinfo()
+        return int(info.uordblks + info.hblkhd)
+
+
+def readings(meters: Meters, resident: int) -> dict[str, int]:
+    return {ALLOCATED: meters.allocated(), RESIDENT: resident} if _mallinfo else {RESIDENT: resident}
+
+
+def free_memory() -> int:
+    """What the machine has left, or the control group if that is less."""
+    free = int(psutil.virtual_memory().available)
+    with contextlib.suppress(OSError, ValueError):
+        root = Path("/sys/fs/cgroup")
+        group = root / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+        for folder in (group, *group.parents):
+            if folder.is_relative_to(root) and (limit := folder / "memory.max").exists():
+                with contextlib.suppress(ValueError):  # "max"
+                    used = int((folder / "memory.stat").read_text().split()[1])  # anonymous memory comes first
+                    free = min(free, int(limit.read_text()) - used)
+    return max(free, 0)

@@ -1,0 +1,331 @@
+"""Follows one thread line by line while a window is open, to count steps and to fill the journal."""
+
+import itertools
+import opcode
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol
+
+from unleak import frameworks
+from unleak.diagnosis.explain import Evidence
+from unleak.diagnosis.journal import Journal, Line, Origins
+from unleak.diagnosis.snapshot import Moment
+from unleak.frameworks.reader import Activity
+from unleak.heap import frames
+from unleak.heap.authors import Author
+from unleak.heap.young import Marker
+from unleak.watch.codes import Code, Codes, is_resumable
+from unleak.watch.loops import Loop, LoopTree, Nest, Progress
+from unleak.watch.meters import Meters
+from unleak.watch.pacer import UNBEARABLE, Pacer
+from unleak.watch.spans import Span
+
+_EVENT_SECONDS = 1.2e-6  # one callback, with the slowing of the code around it
+_USER_LINE_EVENTS = 3
+_TICK_EVENTS = 5
+_CHECK_EVENTS = 3_000
+_HOT_ITERATIONS = 200
+_PAUSES = {opcode.opmap["YIELD_VALUE"], opcode.opmap["RESUME"]}
+_windows = itertools.count(1)
+
+
+class Host(Protocol):
+    """What the tracers of all threads share."""
+
+    codes: Codes
+    journal: Journal
+    meters: Meters
+    chosen: Span | None
+    spent: float
+
+    def photograph(self, evidence: Evidence, marker: Marker) -> bool: ...
+
+    def saw(self, loop: Loop, is_idle: bool) -> None: ...
+
+    def failed(self, error: BaseException) -> None: ...
+
+
+class ThreadTracer:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.thread = threading.get_ident()
+        self.tree = LoopTree(host.codes, host.chosen)
+        self.pacer = Pacer(self, host.meters)
+        self.window = 0
+        self.is_open = False
+        self.closed_at = 0.0
+        self.muted_frame = 0  # the id of the frame for whose duration tracing is off
+        self.muted_at = 0.0
+        self.root: Loop | None = None  # the outermost loop of the latest tick
+        self.line: Line | None = None  # the user's line that is running, or on whose behalf a library is
+        self.events = 0
+        self.checked = 0
+        self.user_event = 0
+        self.callback = self._on_call  # one object, so that it can be recognised
+        self._codes = host.codes
+        self._origins = Origins()
+        self._clock: Callable[[], int] | None = None
+        self._has_imported = True  # perhaps: code has run untraced since the clock was last looked for
+        self._models = self._backwards = 0
+        self._charged = self._paused = self._overhead_before = self._settled = 0.0
+        self._nest: Nest | None = None
+
+    def open(self, top: FrameType | None) -> None:
+        """Begin a window, or go on with a muted one. The caller then installs `callback` in the thread."""
+        if not self.is_open:
+            self.window, self._nest = next(_windows), None
+            self._overhead_before = self._total_overhead()
+        self.muted_frame, self.line, self._has_imported = 0, None, True
+        for frame in frames.stack(top):
+            code = self._codes.of(frame)
+            if code.is_traced and not (self.is_open and type(frame.f_trace) is FrameTracer):
+                frame.f_trace = FrameTracer(self, code, frame)
+        self.is_open = True
+
+    def close(self) -> None:
+        """End the window, from within the thread."""
+        self.is_open, self.closed_at = False, time.monotonic()
+        self.settle()
+        if sys.gettrace() is self.callback:
+            sys.settrace(None)
+        for frame in frames.stack(sys._getframe()):
+            if type(frame.f_trace) is FrameTracer:
+                frame.f_trace = None
+
+    def overhead(self) -> float:
+        return self._total_overhead() - self._overhead_before
+
+    def charge(self, seconds: float) -> None:
+        self._charged += seconds
+
+    def settle(self) -> None:
+        """Add what this thread has cost to the shared account."""
+        cost = self._total_overhead() + self._paused
+        self.host.spent += cost - self._settled
+        self._settled = cost
+
+    def photograph(self, loop: Loop, moment: Moment) -> bool:
+        started = time.perf_counter()
+        marker = loop.nest.marker = loop.nest.marker or Marker()
+        taken = self.host.photograph(Evidence(moment, self.host.journal, self._origins, tuple(loop.marks)), marker)
+        self.host.saw(loop, is_idle=False)
+        self._paused += time.perf_counter() - started
+        return taken
+
+    def report_idle(self, loop: Loop) -> None:
+        self.host.saw(loop, is_idle=True)
+
+    def progress(self) -> Progress:
+        seconds = time.perf_counter() - self._paused - min(self._total_overhead(), self._charged + self.events * 5e-7)
+        return Progress(seconds, self._origins.clock, self._models, self._backwards)
+
+    def activity(self) -> int:
+        """Changes whenever the thread does anything that could be part of a step."""
+        return self.user_event + self._models + self._backwards
+
+    def switch_to(self, line: Line | None) -> None:
+        """Graph nodes made since the last switch came from the line that is now left."""
+        if self._clock is None and self._has_imported:
+            self._clock, self._has_imported = frameworks.clock(), False
+        if self._clock is not None and (clock := self._clock()) != self._origins.clock:
+            self._origins.advance(clock, self.line)
+        self.line = line
+
+    def tick(self, loop: Loop) -> None:
+        self.events += _TICK_EVENTS
+        self.switch_to(self.line)
+        now = self.progress()
+        if loop.nest is not self._nest:
+            self._nest, self._overhead_before = loop.nest, self._total_overhead()
+            self.root = list(loop.lineage())[-1]
+            loop.nest.start = loop.nest.start or now
+        loop.tick(self.window, now)
+        self.pacer.ticked(loop)
+
+    def mute(self, frame: FrameType) -> "Resume":
+        """Stop tracing until `frame` is gone. The result must become its `f_trace`."""
+        self.muted_frame, self.muted_at = id(frame), time.monotonic()
+        sys.settrace(None)
+        return Resume(self, id(frame))
+
+    def unmute(self, frame_id: int) -> None:
+        if self.is_open and self.muted_frame == frame_id and threading.get_ident() == self.thread:
+            self.muted_frame, self._has_imported = 0, True
+            if sys.gettrace() is None:
+                sys.settrace(self.callback)
+
+    def check(self, frame: FrameType) -> None:
+        """Now and then: give up a window that costs too much, and skip the rest of a long call into the platform."""
+        is_long_call = self.user_event < self.checked
+        self.checked = self.events
+        self.settle()
+        if self.overhead() > UNBEARABLE:
+            self.close()
+        elif is_long_call:
+            stack = list(frames.stack(frame))
+            run = list(itertools.takewhile(lambda caller: self._codes.of(caller).author is Author.PLATFORM, stack))
+            callers = [caller for caller in run[1:] if not is_resumable(caller.f_code)]
+            if callers and len(run) < len(stack):
+                callers[-1].f_trace = self.mute(callers[-1])
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        try:
+            self.events += 1
+            code = self._codes.get(id(frame.f_code)) or self._codes.of(frame)
+            if self.line is not None and code.author is not Author.USER:
+                self.line.calls[id(code.code)] = code.code
+            if code.is_import or code.is_hot:
+                return self.mute(frame)
+            if code.is_traced:
+                resumed = frame.f_trace
+                if type(resumed) is FrameTracer and resumed.window == self.window:
+                    return resumed.resume()
+                return FrameTracer(self, code, frame)
+            if code.activity is Activity.MODEL:
+                self._models += 1
+            elif code.activity is Activity.BACKWARD:
+                self._backwards += 1
+            if self.events - self.checked > _CHECK_EVENTS:
+                self.check(frame)
+        except BaseException as error:
+            if not self.survive(error):
+                raise
+        return None
+
+    def survive(self, error: BaseException) -> bool:
+        """Whether an error in a callback is unleak's own. If a signal handler raised it, it is the program's."""
+        entry = error.__traceback__
+        while entry is not None and self._codes.of(entry.tb_frame).author in (Author.UNLEAK, Author.PLATFORM):
+            entry = entry.tb_next
+        if isinstance(error, RecursionError) and entry is None:
+            return True
+        self.close()
+        if isinstance(error, Exception) and (entry is None or "psutil" in entry.tb_frame.f_code.co_filename):
+            self.host.failed(error)
+            return True
+        error.__traceback__ = entry
+        return False
+
+    def _total_overhead(self) -> float:
+        return self.events * _EVENT_SECONDS + self._charged
+
+
+class FrameTracer:
+    """The local trace function of one frame."""
+
+    __slots__ = ("_activity", "_caller", "_code", "_lines", "_loops", "_number", "_offset", "_thread", "_ticked", "window")
+
+    def __init__(self, thread: ThreadTracer, code: Code, frame: FrameType) -> None:
+        self.window = thread.window
+        self._thread = thread
+        self._code = code
+        self._lines = thread.host.journal.lines_of(code.code) if code.author is Author.USER else None
+        self._caller = thread.line
+        self._offset = frame.f_lasti
+        self._number = frame.f_lineno or 0
+        self._loops: list[Loop] = []  # those that it is inside and that have ticked, innermost last
+        self._ticked = False
+        self._activity = thread.activity()
+
+    def resume(self) -> "FrameTracer":
+        self._caller = self._thread.line
+        return self
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
+        thread = self._thread
+        if not thread.is_open or thread.window != self.window:
+            return
+        try:
+            thread.events += 1
+            if event == "line":
+                self._on_line(frame)
+            elif event == "return":
+                self._on_return(frame)
+        except BaseException as error:
+            if not thread.survive(error):
+                raise
+
+    def _on_line(self, frame: FrameType) -> None:
+        thread, number, offset = self._thread, frame.f_lineno, frame.f_lasti
+        if self._lines is not None:
+            line = self._lines.get(number) or self._lines.setdefault(number, Line(frame.f_code, number))
+            thread.switch_to(line)
+            thread.events += _USER_LINE_EVENTS
+            thread.user_event = thread.events
+            thread.host.journal.order += 1
+            line.note(frame, thread.host.journal.order)
+        while self._loops and not self._loops[-1].span.covers(number):
+            self._leave()
+        self._ticked = False
+        if offset <= self._offset:
+            self._jumped_back(frame, number)
+        self._offset, self._number = offset, number
+        if thread.events - thread.checked > _CHECK_EVENTS and thread.is_open:
+            thread.check(frame)
+
+    def _on_return(self, frame: FrameType) -> None:
+        if self._loops and not (is_resumable(frame.f_code) and frame.f_code.co_code[frame.f_lasti] in _PAUSES):
+            while self._loops:
+                self._leave()
+        if self._lines is not None:
+            self._thread.switch_to(self._caller)
+
+    def _jumped_back(self, frame: FrameType, number: int) -> None:
+        thread = self._thread
+        if self._lines is None and not thread.tree.chosen:  # most of a library's loops are mere bookkeeping
+            before, self._activity = self._activity, thread.activity()
+            if before == self._activity:
+                return
+        span = self._code.repeated_by(self._number, number)
+        if span is None:
+            return
+        while self._loops and self._loops[-1].span.header > span.header:
+            self._leave()
+        if not self._loops or self._loops[-1].span is not span:
+            if (entered := thread.tree.find(frame, span)) is None:
+                return
+            entered.this_pass = 0
+            self._loops.append(entered)
+        loop = self._loops[-1]
+        self._ticked = True
+        thread.tick(loop)
+        if loop.this_pass == _HOT_ITERATIONS and thread.is_open and self._is_hot(loop):
+            self._code.is_hot = loop.parent is not None
+            thread.switch_to(self._caller)
+            frame.f_trace = thread.mute(frame)
+
+    def _is_hot(self, loop: Loop) -> bool:
+        """A function that is nothing but one long, idle loop is not worth following."""
+        code = self._code.code
+        is_alone = all(loop.span.covers(span.header) for span in self._code.spans)
+        can_end = code.co_name != "<module>" and (code.co_name == "<genexpr>" or not is_resumable(code))
+        return is_alone and can_end and not self._thread.tree.chosen and not loop.snapshots and self._thread.pacer.is_idle(loop)
+
+    def _leave(self) -> None:
+        thread, loop = self._thread, self._loops.pop()
+        if not self._ticked and thread.is_open:  # `break`, or a `while` test: the last iteration never jumped back
+            thread.tick(loop)
+        self._ticked = False
+        if thread.is_open:
+            thread.pacer.ended(loop)
+            if loop.parent is None:
+                thread.host.saw(loop, is_idle=not loop.nest.snapshots and thread.pacer.is_idle(loop))
+
+
+class Resume:
+    """Stands in as a frame's trace function, and turns tracing back on when the frame dies."""
+
+    __slots__ = ("_frame_id", "_thread")
+
+    def __init__(self, thread: ThreadTracer, frame_id: int) -> None:
+        self._thread = thread
+        self._frame_id = frame_id
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
+        pass
+
+    def __del__(self) -> None:
+        self._thread.unmute(self._frame_id)
