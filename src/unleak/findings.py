@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
+from typing import final
 
 FORMAT = 1
 
@@ -36,6 +37,7 @@ class Kind(StrEnum):
     NATIVE_GROWTH = "native-growth"
 
 
+@final
 @dataclass(frozen=True)
 class Location:
     file: str

@@ -18,7 +18,9 @@ def main(arguments: Sequence[str]) -> int:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
         summary = command.SUMMARY
-        command.configure(commands.add_parser(name, help=summary, description=summary, usage=command.USAGE, allow_abbrev=False))
+        command.configure(
+            commands.add_parser(name, help=summary, description=summary, usage=command.USAGE, allow_abbrev=False)
+        )
     try:
         options = parser.parse_args(arguments)
         status: int = _COMMANDS[options.command].execute(options)

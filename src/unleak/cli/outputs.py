@@ -29,7 +29,11 @@ class Outputs:
     def deliver(self, report: Report) -> int:
         from unleak.render import terminal  # rich takes a while to import, and the program should start first
 
-        status = LEAK_STATUS if report.verdict is Verdict.LEAK or (self._is_strict and report.verdict is not Verdict.CLEAN) else 0
+        status = (
+            LEAK_STATUS
+            if report.verdict is Verdict.LEAK or (self._is_strict and report.verdict is not Verdict.CLEAN)
+            else 0
+        )
         problem = ""
         try:
             if self._json:

@@ -49,9 +49,12 @@ class Supervisor:
 
     def _launch(self, descriptor: int) -> "subprocess.Popen[bytes]":
         os.set_inheritable(descriptor, True)
-        path = [str(_BOOT), *([os.environ["PYTHONPATH"]] if "PYTHONPATH" in os.environ else [])]
+        original = os.environ.get("PYTHONPATH")
+        path = filter(None, (str(_BOOT), original))
         settings = repr(astuple(channel.Settings(descriptor, self._loop)))
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), "UNLEAK_AGENT": settings}
+        if original is not None:
+            environment["UNLEAK_PYTHONPATH"] = original
         # Descriptors that the shell passed us, as for `<(...)`, are the program's.
         return subprocess.Popen([sys.executable, *_python_options(), *self._command], env=environment, close_fds=False)
 

@@ -22,6 +22,7 @@ class Case:
     runs_backward: bool = True
     in_worker_thread: bool = False
     library: str | None = None
+    in_tuple: bool = False  # the holder is a tuple of the values in question
 
     def spelled(self, form: str, otherwise: str) -> str:
         return f"`{form.format(self.value)}`" if self.value else f"{otherwise} (`{form.format('')}`)"
@@ -74,7 +75,8 @@ def ctx_state(case: Case, attribute: str, place: str) -> Advice:
 
 def growing_graph(case: Case, operations: frozenset[Operation]) -> Advice:
     holder = f"`{case.holder}`"
-    detached = f"`{case.holder} = {case.dialect.detach.format(case.holder)}`"
+    cut = f"tuple({case.dialect.detach.format('t')} for t in {{}})" if case.in_tuple else case.dialect.detach
+    detached = f"`{case.holder} = {cut.format(case.holder)}`"
     if Operation.WRITE in operations:
         how = f"writes a value that has a graph into {holder}, which makes the buffer part of every step's graph"
         fix = f"write {case.spelled(case.dialect.detach, 'a detached value')}."

@@ -67,7 +67,9 @@ class Assessment:
             del nest.summaries[_MOST_SUMMARIES // 2]
         if len(self._nests) > _MOST_NESTS:
             others = [key for key, other in self._nests.items() if other is not nest]
-            del self._nests[min(others, key=lambda key: (bool(self._findings(self._nests[key])), self._nests[key].importance))]
+            del self._nests[
+                min(others, key=lambda key: (bool(self._findings(self._nests[key])), self._nests[key].importance))
+            ]
         nest.growths = find_growth(nest.summaries)
         return [growth for growth in nest.growths[:_MOST_SUSPECTS] if _needs_explaining(nest, growth)]
 
@@ -100,7 +102,9 @@ class Assessment:
         report = Report(Verdict.CLEAN, tuple(findings), loop=main.step_loop(), limits=tuple(sorted(self.limits)))
         if findings and findings[0].severity is not Severity.NOTE:
             report = replace(report, verdict=Verdict(findings[0].severity.value), loop=findings[0].loop)
-            on_host = sum(f.devices.get(HOST, 0) for f in findings if f.severity is not Severity.NOTE and f.loop == report.loop)
+            on_host = sum(
+                f.devices.get(HOST, 0) for f in findings if f.severity is not Severity.NOTE and f.loop == report.loop
+            )
             if on_host and findings[0].kind is not Kind.WAITING_CYCLE:
                 report = replace(report, steps_left=self.free_memory // on_host)
         return report
@@ -113,7 +117,9 @@ class Assessment:
     def _findings(self, nest: _Nest) -> list[tuple[Growth, Finding]]:
         pairs = [(growth, nest.drafts[growth.key]) for growth in nest.growths if growth.key in nest.drafts]
         native = next((growth for growth, _ in pairs if growth.key == NATIVE), None)
-        visible = [(growth, draft) for growth, draft in pairs if growth is not native and native and growth.loop == native.loop]
+        visible = [
+            (growth, draft) for growth, draft in pairs if growth is not native and native and growth.loop == native.loop
+        ]
         host = next((growth for growth, draft in visible if draft.hides_memory), None)
         if native and (host or native.trend.rate < 0.5 * sum(growth.trend.rate for growth, _ in visible)):
             # It belongs to a graph with opaque nodes, or is the allocator's overhead on what has been explained.
@@ -123,10 +129,10 @@ class Assessment:
 
     def _finish(self, nest: _Nest, growth: Growth, draft: Draft) -> Finding:
         chain = list(draft.finding.chain)
-        if draft.holder_link is not None and growth.items_per_step:
-            link = chain[draft.holder_link]
-            remark = ", ".join(filter(None, (_pace(growth.items_per_step), link.remark)))
-            chain[draft.holder_link] = replace(link, remark=remark)
+        if draft.growing_link is not None and growth.items_per_step:
+            link = chain[draft.growing_link]
+            remark = ", ".join(filter(None, (_pace(growth.items_per_step, draft.unit), link.remark)))
+            chain[draft.growing_link] = replace(link, remark=remark)
         finding = replace(
             draft.finding,
             chain=tuple(chain),
@@ -138,7 +144,9 @@ class Assessment:
         if draft.room is None or not growth.items_per_step:
             return finding
         full_size = draft.room * growth.trend.rate / growth.items_per_step
-        explanation = f"{finding.explanation} It stops growing at {draft.room:,} items, about {full_size / 1e6:,.1f} MB."
+        explanation = (
+            f"{finding.explanation} It stops growing at {draft.room:,} items, about {full_size / 1e6:,.1f} MB."
+        )
         is_harmful = full_size >= (_LARGE if finding.severity is Severity.LEAK else self.free_memory)
         return replace(finding, explanation=explanation, severity=finding.severity if is_harmful else Severity.NOTE)
 
@@ -178,7 +186,9 @@ def _distinct(findings: list[Finding]) -> list[Finding]:
         first = causes.setdefault(cause, finding)
         if first is not finding and first.loop == finding.loop:
             devices = {d: first.devices.get(d, 0) + finding.devices.get(d, 0) for d in first.devices | finding.devices}
-            causes[cause] = replace(first, bytes_per_step=first.bytes_per_step + finding.bytes_per_step, devices=devices)
+            causes[cause] = replace(
+                first, bytes_per_step=first.bytes_per_step + finding.bytes_per_step, devices=devices
+            )
     return sorted(causes.values(), key=lambda f: (list(Severity).index(f.severity), -f.bytes_per_step))[:_MOST_FINDINGS]
 
 
@@ -187,10 +197,8 @@ def _plus(growth: Growth, extra: Growth) -> Growth:
     return replace(growth, trend=growth.trend._replace(rate=growth.trend.rate + extra.trend.rate), devices=devices)
 
 
-def _pace(items_per_step: float) -> str:
+def _pace(items_per_step: float, unit: str) -> str:
     if items_per_step < 0.75:
-        return f"+1 item every {round(1 / items_per_step) if items_per_step < 0.6 else 2} steps"
+        return f"+1 {unit} every {max(2, round(1 / items_per_step)):,} steps"
     count = round(items_per_step)
-    return f"+{count:,} item{'s' if count > 1 else ''} per step"
-
-
+    return f"+{count:,} {unit}{'s' if count > 1 else ''} per step"

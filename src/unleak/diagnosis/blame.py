@@ -2,13 +2,14 @@
 
 import ast
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
+from typing import final
 
 from unleak.diagnosis import source
 from unleak.diagnosis.journal import Journal, Line, Origins
-from unleak.diagnosis.statements import Into, Statement, Statements, Store, arguments, first_name, leaves, quote
+from unleak.diagnosis.statements import Into, Statement, Statements, Store, arguments, first_name, leaves, member, quote
 from unleak.findings import Location
 from unleak.heap import passive
 from unleak.heap.python_shapes import CAPTURED, LOCAL
@@ -40,6 +41,7 @@ class Run:
         return any(line.runs > 1 for line in self.lines)
 
 
+@final
 @dataclass(frozen=True)
 class Blame:
     location: Location
@@ -65,7 +67,7 @@ class Blamer:
         holder = route[-1].target
         values = [step.target for step in kept]
         names = [name for step in route if (name := name_of(step))]
-        attempts = [
+        attempts: list[Callable[[], Blame | None]] = [
             lambda: self.for_reference(kept[0], values) if kept else None,
             lambda: self._item_store(holder, values),
             lambda: self._library_store(names[-1], values) if names else None,
@@ -104,10 +106,9 @@ class Blamer:
         """The last line that passed one of `values` to a call, or else the line that made it."""
         return self._handover(values) or next(filter(None, map(self.origin, values)), None)
 
-    def for_call(self, code: CodeType) -> Blame | None:
-        """The line on whose behalf this library code last ran."""
-        callers = [run for run in self._runs if any(id(code) in line.calls for line in run.lines)]
-        return _blame(max(callers, key=lambda run: run.order), None) if callers else None
+    def for_call(self, is_wanted: Callable[[CodeType], bool]) -> Blame | None:
+        """The line on whose behalf some library code last ran."""
+        return _latest(self._callers(is_wanted))
 
     def origin(self, obj: object) -> Blame | None:
         """The line that made a graph node, or the array that it computed."""
@@ -120,6 +121,15 @@ class Blamer:
     def made_at(self, obj: object) -> Location | None:
         line = self._origins.line(self._heap.shape(obj).birth(obj))
         return line and line.location
+
+    def name_for(self, blame: Blame, way: list[Step]) -> str | None:
+        """How the blamed line writes the object at the end of `way`, which leads into what the line stores."""
+        if blame.run is None or not way:
+            return blame.quoted
+        expression = blame.value
+        for step in way[1:]:
+            expression = member(expression, self._heap.shape(step.source).spell(*step))
+        return quote(self._passed(blame.run, blame.value, [way[-1].target]) or expression)
 
     def definition(self, blame: Blame) -> Location | None:
         """Where the value that the blamed line stores was computed, for values that have no graph to tell."""
@@ -165,7 +175,7 @@ class Blamer:
                     if not seen or any(type(other) is type(owner) for other in seen):
                         yield run, store
             return
-        function = owner.name if type(owner) is Root and owner.anchor is Anchor.LOCAL else None  # type: ignore[attr-defined]
+        function = owner.name if type(owner) is Root and owner.anchor is Anchor.LOCAL else None
         for run, store in self._stores(Into.VARIABLE):
             is_local = name in run.code.co_varnames + run.code.co_cellvars
             if store.name == name and (function in (None, run.code.co_name) or not is_local):
@@ -178,18 +188,22 @@ class Blamer:
         for run, store in stores:
             passed = self._passed(run, store.value, values)
             is_constant = isinstance(store.value, ast.Constant)
-            rank = (passed is not None, not births.isdisjoint(run.lines), not is_constant, max(x.runs for x in run.lines))
-            ranked.append(((*rank, run.order), _blame(run, passed or store.value, direct=True)))
+            rank = (
+                passed is not None,
+                not births.isdisjoint(run.lines),
+                not is_constant,
+                max(x.runs for x in run.lines),
+            )
+            ranked.append(((*rank, run.order), _blame(run, store.value, direct=True)))
         return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
     def _library_store(self, name: str, values: list[object]) -> Blame | None:
         """The user's call into library code that adds to a container of this name."""
-        callers = [
-            run
-            for run in self._runs
-            if run.repeats and any(self._adds_to(code, name) for line in run.lines for code in line.calls.values())
-        ]
-        return self._handover(values, callers) or (_blame(max(callers, key=lambda r: r.order), None) if callers else None)
+        callers = self._callers(lambda code: self._adds_to(code, name))
+        return self._handover(values, callers) or _latest(callers)
+
+    def _callers(self, is_wanted: Callable[[CodeType], bool]) -> list[Run]:
+        return [run for run in self._runs if any(is_wanted(code) for line in run.lines for code in line.calls.values())]
 
     def _adds_to(self, code: CodeType, name: str) -> bool:
         if name not in code.co_names:
@@ -202,8 +216,8 @@ class Blamer:
         for value in values:
             for run in sorted(self._runs if runs is None else runs, key=lambda run: -run.order):
                 for argument in (argument for call in run.statement.calls for argument in arguments(call)):
-                    if run.repeats and (passed := self._passed(run, argument, [value])):
-                        return _blame(run, passed)
+                    if run.repeats and self._passed(run, argument, [value]):
+                        return _blame(run, argument)
         return None
 
     def _call_on(self, receivers: list[object]) -> Blame | None:
@@ -244,7 +258,7 @@ class Blamer:
                 owners = self._resolve(run, inner)
                 return self._follow(owners + [type(owner) for owner in owners], attribute_label(name))
             case ast.Subscript(value=inner, slice=ast.Constant(value=str(key))):
-                return [dict.get(o, key) for o in self._resolve(run, inner) if issubclass(type(o), dict)]  # type: ignore[arg-type]
+                return [dict.get(o, key) for o in self._resolve(run, inner) if issubclass(type(o), dict)]  # type: ignore[call-overload]
             case ast.Subscript(value=inner) | ast.Call(func=ast.Attribute(value=inner, attr="setdefault" | "get")):
                 return self._follow(self._resolve(run, inner), ITEM, attribute_label("0"))
         return []
@@ -260,6 +274,10 @@ def name_of(step: Step) -> str | None:
     """The variable or attribute that a step goes through."""
     name = step.label.removeprefix(LOCAL).removeprefix(".")
     return name if name.replace("*", "0").isidentifier() and (name != step.label or type(step.source) is Root) else None
+
+
+def _latest(runs: list[Run]) -> Blame | None:
+    return _blame(max(runs, key=lambda run: (run.repeats, run.order)), None) if runs else None
 
 
 def _blame(run: Run, value: ast.expr | None, direct: bool = False) -> Blame:

@@ -53,7 +53,9 @@ def _children(heap: Heap, obj: object) -> list[object]:
 
 def _visible_results(heap: Heap, since: int) -> list[tuple[object, object]]:
     """The arrays of the latest step that the program can name, each with its node."""
-    sites = [s for s in heap.sites.values() if s.role is Role.ARRAY and all(x.role is not Role.NODE for x in s.lineage())]
+    sites = [
+        s for s in heap.sites.values() if s.role is Role.ARRAY and all(x.role is not Role.NODE for x in s.lineage())
+    ]
     arrays = [array for site in sites for array in site.objects if _birth(heap, array) >= since]
     return [(array, node) for array in arrays[:200] for node in _children(heap, array)]
 

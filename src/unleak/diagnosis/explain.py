@@ -12,8 +12,9 @@ from unleak.diagnosis.chains import Chains, heaviest_route, payload
 from unleak.diagnosis.cycles import explain_cycle
 from unleak.diagnosis.growth import NATIVE, Growth
 from unleak.diagnosis.journal import Journal, Origins
-from unleak.diagnosis.snapshot import Moment, Snapshot, site_totals
+from unleak.diagnosis.snapshot import Moment, Snapshot
 from unleak.findings import Finding, Kind, Link, Severity
+from unleak.frameworks import FRAMEWORK_PACKAGES
 from unleak.heap import passive
 from unleak.heap.authors import Author
 from unleak.heap.roots import Anchor, Root
@@ -28,7 +29,8 @@ class Draft:
     """A finding that still lacks its rate, which later snapshots keep refining."""
 
     finding: Finding
-    holder_link: int | None = None
+    growing_link: int | None = None
+    unit: str = "item"  # of what that link gains
     room: int | None = None  # how many items the holder takes before it drops old ones
     hides_memory: bool = False
 
@@ -99,8 +101,8 @@ class Explainer:
             route = heap.route(holder)
             if route[-1].label == "storage":
                 return _Sample(heap, route[:-1], route[-1:])
-            items = [Step(holder, label, target) for label, target in heap.edges(holder) if label == ITEM]
-            return _Sample(heap, route, items[-1:])
+            held = [Step(holder, label, target) for label, target in heap.edges(holder) if label == ITEM]
+            return _Sample(heap, route, held[-1:])
         largest = max(members, key=lambda member: growth.gains[member.key].total if member.key in growth.gains else 0)
         holders = set(map(id, site.objects))
         items = [item for item in largest.objects if id(heap.holder(item)) in holders] or largest.objects[:1]
@@ -109,11 +111,11 @@ class Explainer:
 
     def _in_library(self, orphan: object) -> _Sample | None:
         """The way to an object that the program's own roots do not reach. The holder is the longest container."""
-        heap = self._snapshot.with_libraries()
-        if orphan not in heap:
+        heap = self._snapshot.from_library(orphan)
+        if heap is None:
             return None
-        steps = heap.route(orphan) + heaviest_route(heap, orphan)
         way = heap.route(orphan)
+        steps = way + heaviest_route(heap, orphan)
         lengths = [heap.shape(step.target).length(step.target) for step in way[:-1]]
         holder = next((i for i in reversed(range(len(lengths))) if lengths[i] >= 3), max(len(way) - 2, 0))
         return _Sample(heap, steps[: holder + 1], steps[holder + 1 :])
@@ -170,7 +172,7 @@ class Explainer:
             if heap.authors.of_code(code.co_filename, function.__globals__) is Author.USER:
                 blame = Blame(source.locate(code.co_filename, code.co_firstlineno))
             else:
-                library, blame = self._library(sample, None), self._blamer(heap).for_call(code)
+                library, blame = self._library(sample, None), self._blamer(heap).for_call(lambda called: called is code)
         draft = self._draft(sample, Kind.UNBOUNDED_CACHE, advice.unbounded_cache(name, keyed_on_self), blame, library)
         return replace(draft, room=heap.shape(cache).capacity(cache))
 
@@ -178,18 +180,15 @@ class Explainer:
         heap = self._heap
         carrier = find_carrier(heap, graph, self._evidence.origins, self._evidence.marks)
         route = heap.route(carrier.array)
-        if _anchor(route) is Anchor.ELSEWHERE and carrier.array in self._snapshot.with_libraries():
-            heap = self._snapshot.with_libraries()
-            route = heap.route(carrier.array)
+        if _anchor(route) is Anchor.ELSEWHERE and (library_heap := self._snapshot.from_library(carrier.array)):
+            heap, route = library_heap, library_heap.route(carrier.array)
         node = next(target for _, target in heap.edges(carrier.array) if heap.shape(target).role is Role.NODE)
         sample = _Sample(heap, route, [heap.step(carrier.array, node), *heaviest_route(heap, node)])
         blame = self._blamer(heap).for_update(route)
         case = self._case(sample, blame)
-        draft = self._draft(sample, Kind.GROWING_GRAPH, advice.growing_graph(case, carrier.operations), blame, case.library)
-        chain = list(draft.finding.chain)
-        index = (draft.holder_link or 0) + 1
-        chain[index] = replace(chain[index], remark=f"{len(graph.objects):,} nodes so far")
-        return replace(draft, finding=replace(draft.finding, chain=tuple(chain)), holder_link=None)
+        library = None if case.library in FRAMEWORK_PACKAGES else case.library
+        draft = self._draft(sample, Kind.GROWING_GRAPH, advice.growing_graph(case, carrier.operations), blame, library)
+        return replace(draft, growing_link=(draft.growing_link or 0) + 1, unit="node")
 
     def _native(self, sample: _Sample) -> Draft:
         """Python objects that only native code refers to."""
@@ -197,31 +196,33 @@ class Explainer:
         sample = _Sample(sample.heap, steps[:1], steps[1:])
         blame = self._blamer(sample.heap).for_handover([step.target for step in steps])
         words = advice.native_growth(sample.heap.shape(steps[0].target).name)
-        return replace(self._draft(sample, Kind.NATIVE_GROWTH, words, blame, None), holder_link=None)
+        return replace(self._draft(sample, Kind.NATIVE_GROWTH, words, blame, None), growing_link=None)
 
     def _unexplained(self, growth: Growth) -> Draft:
         """Arrays and strings are not tracked, so a library's old container can gain them unnoticed."""
-        heap = self._snapshot.with_libraries()
-        totals = site_totals(heap)
-        unseen = [site for site in heap.sites.values() if site.objects[-1] not in self._heap and site.parent]
-        items = [site for site in unseen if len(site.objects) >= 3 and payload(heap, site.objects[-1])]
-        site = max(items, key=lambda site: totals[site.key].total, default=None)
-        if site is not None and 0.7 * growth.trend.gain <= totals[site.key].total:
-            return self._held(_through(heap, site.objects[-1]), growth)
+        for container in self._snapshot.libraries.containers():
+            item = next(reversed(container.values()) if type(container) is dict else iter(container))
+            explains_it = payload(self._heap, item) * len(container) >= 0.7 * growth.trend.gain
+            if explains_it and item not in self._heap and (heap := self._snapshot.from_library(container)):
+                return self._held(_through(heap, item), growth)
         return Draft(Finding(Severity.LEAK, Kind.NATIVE_GROWTH, *advice.native_growth(None)))
 
     def _case(self, sample: _Sample, blame: Blame | None) -> Case:
         heap, moment = sample.heap, self._evidence.moment
         targets = [step.target for step in sample.route[-1:] + sample.kept]
         array = next((obj for obj in targets if heap.shape(obj).role is Role.ARRAY), None)
+        way = sample.kept if sample.first(Role.FRAME) is None else sample.kept[:1]
+        way = way[: next((index for index, obj in enumerate(targets) if obj is array), len(way))]
+        in_tuple = type(sample.route[-1].source) is tuple
         return Case(
-            Chains(heap, lambda _: None).expression(sample.route),
-            blame and blame.quoted,
+            Chains(heap, lambda _: None).expression(sample.route[:-1] if in_tuple else sample.route),
+            blame and self._blamer(heap).name_for(blame, way),
             Dialect() if array is None else heap.shape(array).dialect,
             array is not None and heap.shape(array).is_scalar(array),
             moment.runs_backward,
             moment.in_worker_thread,
             self._library(sample, blame),
+            in_tuple,
         )
 
     def _library(self, sample: _Sample, blame: Blame | None) -> str | None:

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 from unleak.diagnosis.snapshot import LoopState, Summary, Totals
 from unleak.diagnosis.trend import ENOUGH_RISES, Point, Trend, piling_up, steady
@@ -15,6 +15,7 @@ NATIVE = 0  # the key of the growth that no site explains
 ALLOCATED, RESIDENT = "allocated", "resident"
 
 _LEAST_RATE = 16
+_LEAST_STRAY_RATE = 1_024
 _LEAST_GARBAGE = 256_000
 # Allocators and caches drift. Each meter has its least rate per step and its least total gain.
 _LEAST_UNEXPLAINED = {ALLOCATED: (4_000, 400_000), RESIDENT: (250_000, 32_000_000)}
@@ -44,6 +45,7 @@ class Growth:
     outlives_loop: bool = True  # the loop is outermost, or the growth went on across two passes of it
 
 
+@final
 class Series:
     """The snapshots that can be compared as steps of one loop: those taken by it, or by a loop around it."""
 
@@ -114,9 +116,7 @@ class Series:
     def _grows(self, key: int, *fields: str) -> bool:
         """Whether any of these fields of the site grows steadily."""
         summaries = self._comparable(key)
-        return any(
-            steady(self._points(summaries, functools.partial(_field, key=key, name=name))) for name in fields
-        )
+        return any(steady(self._points(summaries, functools.partial(_field, key=key, name=name))) for name in fields)
 
     def _garbage(self) -> Iterator[tuple[int, list[int]]]:
         """Each kind of collectable cycle that holds buffers, whether or not any is waiting just now."""
@@ -141,17 +141,19 @@ class Series:
             return own + sum(_field(summary, member) for member in (members if is_graph else items))
 
         def count(summary: Summary) -> int:
-            if key in summary.sites and summary.sites[key].length:
-                return summary.sites[key].length
-            return sum(summary.sites[member].objects for member in items if member in summary.sites)
+            if items or is_graph:
+                return max(_field(summary, member, "objects") for member in items or members)
+            return _field(summary, key, "length")
 
         points = self._points(summaries, size)
         counting = test(self._points(summaries, count))
         trend = test(points)
-        if counting and not items:  # only the container itself grows, and by jumps
+        if counting and not items and not is_graph:  # only the container itself grows, and by jumps
             gain = points[-1].value - points[counting.start].value
             trend = counting._replace(rate=gain / counting.steps, gain=gain)
-        if trend is None or trend.rate < _LEAST_RATE:
+        root = self._latest([key, *self._ancestors(self._latest(key))][-1])
+        is_stray = root.label == Anchor.ELSEWHERE.name and not is_graph  # the libraries' own bookkeeping, mostly
+        if trend is None or trend.rate < (_LEAST_STRAY_RATE if is_stray else _LEAST_RATE):
             return
         first, last = summaries[trend.start], max(summaries, key=size)
         passes = [s.moment.loops[self.state.parent or self.loop].iterations for s in (first, summaries[-1])]

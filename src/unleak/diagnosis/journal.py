@@ -10,6 +10,7 @@ import re
 from array import array
 from collections import deque
 from types import CodeType, FrameType
+from typing import final
 
 from unleak.diagnosis import source
 from unleak.findings import Location
@@ -20,6 +21,7 @@ _ORIGINS = 50_000
 _VARIABLE = re.compile(r"(?<![\w.])[^\W\d]\w*")
 
 
+@final
 class Line:
     """One line of the user's code that has run."""
 

@@ -1,6 +1,8 @@
 """One look at the heap, and the summary of it that is compared with the others."""
 
+import functools
 import heapq
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from types import FrameType
@@ -8,8 +10,9 @@ from typing import NamedTuple
 
 from unleak.findings import Location
 from unleak.frameworks import AUTHORS, Readers
+from unleak.heap.libraries import LibraryIndex
 from unleak.heap.orphans import Orphans
-from unleak.heap.roots import library_roots, program_roots
+from unleak.heap.roots import library_namespaces, library_root, program_roots
 from unleak.heap.shape import HOST, Role
 from unleak.heap.walk import Heap
 
@@ -68,21 +71,29 @@ class Snapshot:
 
     def __init__(self, readers: Readers, young: list[object], paused: list[FrameType], running: list[FrameType]):
         self._readers = readers
-        self._roots = list(program_roots(AUTHORS, paused, running))
-        self._with_libraries: Heap | None = None
         self.heap = readers.new_heap()
-        self.heap.walk(self._roots)
+        self.heap.walk(program_roots(AUTHORS, paused, running))
+        self._programs_own = self.heap.mark()
         self.orphans = Orphans(self.heap, young)
         self.heap.walk([root] for root in self.orphans.roots())
 
-    def with_libraries(self) -> Heap:
-        """A second walk that goes through every library too. It takes a second or more."""
-        if self._with_libraries is None:
-            heap = self._with_libraries = self._readers.new_heap()
-            heap.walk(self._roots)
-            heap.enter_libraries = True
-            heap.walk([library_roots(AUTHORS)])
-        return self._with_libraries
+    @functools.cached_property
+    def libraries(self) -> LibraryIndex:
+        walked = self.heap.ids_until(self._programs_own) | {id(sys.modules)}
+        return LibraryIndex(library_namespaces(AUTHORS), walked)
+
+    def from_library(self, obj: object) -> Heap | None:
+        """A walk from the library that holds `obj`, if one does."""
+        namespace = self.libraries.namespace_holding(obj)
+        if namespace is None:
+            return None
+        for enter_libraries in (False, True):
+            heap = self._readers.new_heap()
+            heap.enter_libraries = enter_libraries
+            heap.walk([[library_root(namespace)]])
+            if obj in heap:
+                return heap
+        return None
 
     def summary(self, moment: Moment, meters: dict[str, int]) -> Summary:
         sites = site_totals(self.heap)

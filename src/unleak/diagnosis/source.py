@@ -4,9 +4,11 @@ import ast
 import functools
 import linecache
 import re
+import tokenize
 import warnings
 
 from unleak.findings import Location
+from unleak.frameworks import AUTHORS
 
 _NAME = "<unleak source>"
 _QUIET = ("ignore", None, Warning, re.compile(_NAME), 0)
@@ -14,7 +16,13 @@ _QUIET = ("ignore", None, Warning, re.compile(_NAME), 0)
 
 @functools.lru_cache(maxsize=512)
 def _lines(file: str) -> list[str]:
-    return linecache.getlines(file)
+    try:
+        with tokenize.open(file) as stream:
+            return stream.readlines()
+    except (OSError, SyntaxError, ValueError) as error:
+        if AUTHORS.program_frames(error):
+            raise
+    return linecache.getlines(file)  # notebooks keep their cells there
 
 
 def text(file: str, line: int) -> str:
@@ -33,7 +41,7 @@ def parse(file: str) -> ast.Module:
     filters.insert(0, _QUIET)
     try:
         return ast.parse("".join(_lines(file)), _NAME)
-    except (SyntaxError, ValueError):
+    except SyntaxError:
         return ast.Module([], [])
     finally:
         filters.remove(_QUIET)

@@ -55,7 +55,7 @@ class Statements:
         node = self._nodes[file].get(line)
         if node is not None and node not in self._statements:
             self._statements[node] = Statement(node)
-        return node and self._statements[node]
+        return None if node is None else self._statements[node]
 
     def _index(self, parent: ast.AST, nodes: dict[int, ast.stmt]) -> None:
         for child in ast.iter_child_nodes(parent):
@@ -93,10 +93,25 @@ def leaves(expression: ast.expr) -> list[ast.expr]:
     """The members of a tuple, list or dict display, or else the expression itself."""
     match expression:
         case ast.Tuple(elts=members) | ast.List(elts=members) | ast.Dict(values=members):
-            return [leaf for member in members for leaf in leaves(member)]
+            return [leaf for part in members for leaf in leaves(part)]
         case ast.Starred(value=inner):
             return leaves(inner)
+        case ast.Call():  # perhaps a record that is built from its arguments
+            return [expression, *(leaf for argument in arguments(expression) for leaf in leaves(argument))]
     return [expression]
+
+
+def member(expression: ast.expr | None, via: str) -> ast.expr | None:
+    """The part of a display or a constructor call that ends up at `via`, which is `[0]`, `['key']` or `.name`."""
+    parts: dict[str, ast.expr] = {}
+    match expression:
+        case ast.Tuple(elts=members) | ast.List(elts=members):
+            parts = {f"[{index}]": part for index, part in enumerate(members)}
+        case ast.Dict(keys=keys, values=members):
+            parts = {f"[{ast.unparse(key)}]": part for key, part in zip(keys, members, strict=True) if key}
+        case ast.Call(keywords=keywords):
+            parts = {form: keyword.value for keyword in keywords for form in (f".{keyword.arg}", f"[{keyword.arg!r}]")}
+    return parts.get(via)
 
 
 def quote(expression: ast.expr | None) -> str | None:
@@ -135,5 +150,5 @@ def _assignment(target: ast.expr, value: ast.expr | None) -> Iterator[Store]:
             yield Store(Into.ITEMS, container, value)
         case ast.Tuple(elts=members) | ast.List(elts=members):
             values = value.elts if isinstance(value, ast.Tuple) and len(value.elts) == len(members) else None
-            for index, member in enumerate(members):
-                yield from _assignment(member, values[index] if values else None)
+            for index, part in enumerate(members):
+                yield from _assignment(part, values[index] if values else None)

@@ -12,7 +12,8 @@ from unleak.heap.shape import Shape
 from unleak.heap.walk import Heap
 
 READERS: tuple[type[Reader], ...] = (PyTorch, NumPy)
-AUTHORS = Authors(frozenset(reader.module for reader in READERS))
+FRAMEWORK_PACKAGES = frozenset(reader.module for reader in READERS)
+AUTHORS = Authors(FRAMEWORK_PACKAGES)
 SUPPORTED = tuple(reader.title for reader in READERS if reader.differentiates)
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from enum import Enum, auto
+from types import TracebackType
 from typing import Any
 
 from unleak.heap import passive
@@ -17,6 +18,9 @@ class Author(Enum):
     LIBRARY = auto()  # installed code that may well contain the loop, such as a trainer
     PLATFORM = auto()  # Python itself, a framework, or generated code
     UNLEAK = auto()
+
+
+_NOT_PROGRAM = (Author.UNLEAK, Author.PLATFORM)
 
 
 class Authors:
@@ -41,6 +45,17 @@ class Authors:
         if type(file) is str:
             return self.of_code(file, namespace)
         return Author.USER if package_name(namespace) == "__main__" else Author.PLATFORM
+
+    def program_frames(self, error: BaseException) -> TracebackType | None:
+        """The part of a traceback that is the program's.
+
+        unleak calls none of the program's code, but a signal handler can run anywhere. An error that has such a
+        part came from one, and must never be swallowed.
+        """
+        entry = error.__traceback__
+        while entry and self.of_code(entry.tb_frame.f_code.co_filename, entry.tb_frame.f_globals) in _NOT_PROGRAM:
+            entry = entry.tb_next
+        return entry
 
     def of_class(self, cls: type) -> Author:
         return self.of_namespace(passive.attributes(sys.modules.get(passive.module_name(cls))))

@@ -5,6 +5,7 @@ function writes that copy back over the real ones. So the slots are read directl
 """
 
 import ctypes
+import gc
 import inspect
 import sys
 from collections.abc import Iterator
@@ -30,12 +31,13 @@ def read(frame: FrameType, slot: int, name: str) -> object:
     """The value of one variable of a function, or UNBOUND."""
     if not _KNOWN_LAYOUT:
         return frame.f_locals.get(name, UNBOUND)
+    slots = _Objects.from_address(id(frame) + _DATA_OFFSET)
     try:
         # One subscript follows both pointers, so another thread cannot move the frame in between.
-        value: object = _Objects.from_address(id(frame) + _DATA_OFFSET)[_HEADER_WORDS + slot]
-        return value.cell_contents if type(value) is CellType else value
+        value: object = slots[_HEADER_WORDS + slot]
     except ValueError:
         return UNBOUND
+    return next(iter(gc.get_referents(value)), UNBOUND) if type(value) is CellType else value
 
 
 def variables(frame: FrameType) -> Iterator[tuple[str, object]]:

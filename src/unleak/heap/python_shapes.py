@@ -78,7 +78,9 @@ class Function(Shape):
             for value in gc.get_referents(cell):
                 yield CAPTURED + name, value
         code = obj.__code__
-        for name, value in zip(code.co_varnames[: code.co_argcount][::-1], (obj.__defaults__ or ())[::-1], strict=False):
+        for name, value in zip(
+            code.co_varnames[: code.co_argcount][::-1], (obj.__defaults__ or ())[::-1], strict=False
+        ):
             yield f"default {name}", value
         for name, value in (obj.__kwdefaults__ or {}).items():
             yield f"default {name}", value

@@ -80,10 +80,12 @@ def program_roots(authors: Authors, paused: list[FrameType], running: list[Frame
             yield [Root(Anchor.LOCAL, frame.f_code.co_name, edges, library)]
 
 
-def library_roots(authors: Authors) -> list[Root]:
-    """The globals of every other module. There are so many that they are walked only to name a holder."""
-    others = (Author.LIBRARY, Author.PLATFORM)
-    return [_globals(space, package_name(space)) for space in module_namespaces() if authors.of_namespace(space) in others]
+def library_namespaces(authors: Authors) -> list[dict[str, Any]]:
+    return [space for space in module_namespaces() if authors.of_namespace(space) in (Author.LIBRARY, Author.PLATFORM)]
+
+
+def library_root(namespace: dict[str, Any]) -> Root:
+    return _globals(namespace, package_name(namespace))
 
 
 def _globals(namespace: dict[str, Any], library: str | None = None) -> Root:

@@ -1,11 +1,11 @@
 """Walks the heap and files every object under the path that first reached it."""
 
 import bisect
-import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 from unleak.heap import passive
 from unleak.heap.authors import Author, Authors
@@ -19,6 +19,7 @@ _SHORT_STRING = 1024
 _STRING_HEADER = 49
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Site:
     """All the objects at one path. Indices, keys and runs of graph nodes are folded, so a path can grow."""
@@ -80,6 +81,13 @@ class Heap:
     def holder(self, obj: object) -> object:
         return self._holders.get(id(obj))
 
+    def mark(self) -> int:
+        return len(self._holders)
+
+    def ids_until(self, mark: int) -> set[int]:
+        """The ids of the objects that had been reached when `mark` was taken."""
+        return set(itertools.islice(self._holders, mark))
+
     def shape(self, obj: object) -> Shape:
         cls = type(obj)
         shape = self._shapes.get(id(cls))
@@ -101,7 +109,9 @@ class Heap:
     def edges(self, obj: object) -> list[Edge]:
         try:
             return all_edges(self.shape(obj), obj)
-        except Exception:  # an object that cannot be read is a leaf
+        except Exception as error:  # an object that cannot be read is a leaf
+            if self.authors.program_frames(error):
+                raise
             return []
 
     def walk(self, tiers: Iterable[list[Root]]) -> None:
@@ -161,7 +171,7 @@ class Heap:
 
     def _visit(self, site: Site, obj: object, found: _Found, nodes: list[object] | None) -> None:
         shape = self.shape(obj)
-        with contextlib.suppress(Exception):  # an object that cannot be read is a leaf
+        try:
             self._weigh(site, shape, obj)
             namespace = shape.namespace(obj)
             if namespace is not None and id(namespace) not in self._holders:
@@ -171,6 +181,9 @@ class Heap:
                     site.overhead += dict.__sizeof__(namespace)
                     self._follow(site, obj, named_edges(namespace), found, nodes)
             self._follow(site, obj, shape.edges(obj), found, nodes)
+        except Exception as error:  # as in `edges`
+            if self.authors.program_frames(error):
+                raise
 
     def _weigh(self, site: Site, shape: Shape, obj: object) -> None:
         site.overhead += shape.size(obj)
@@ -184,7 +197,9 @@ class Heap:
         else:
             self._claim(site, buffer)
 
-    def _follow(self, site: Site, obj: object, edges: Iterable[Edge], found: _Found, nodes: list[object] | None) -> None:
+    def _follow(
+        self, site: Site, obj: object, edges: Iterable[Edge], found: _Found, nodes: list[object] | None
+    ) -> None:
         holders, shapes = self._holders, self._shapes
         for label, target in edges:
             cls = type(target)
@@ -194,8 +209,8 @@ class Heap:
                 continue
             if id(target) in holders:
                 continue
-            if cls is str and (size := len(target)) < _SHORT_STRING:  # type: ignore[arg-type]
-                site.overhead += size + _STRING_HEADER
+            if type(target) is str and len(target) < _SHORT_STRING:
+                site.overhead += len(target) + _STRING_HEADER
                 continue
             if issubclass(cls, type) and self.is_boundary(target):
                 continue

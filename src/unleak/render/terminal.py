@@ -10,7 +10,13 @@ from rich.text import Text
 from unleak.findings import Finding, Report, Verdict
 from unleak.render import words
 
-_STYLES = {"leak": "bold red", "growth": "bold yellow", "clean": "bold green", "inconclusive": "bold yellow", "note": "bold"}
+_STYLES = {
+    "leak": "bold red",
+    "growth": "bold yellow",
+    "clean": "bold green",
+    "inconclusive": "bold yellow",
+    "note": "bold",
+}
 _WIDEST = 110
 _WIDEST_VIA = 32
 _DEEPEST = 5
@@ -48,7 +54,9 @@ def _prose(text: str) -> Text:
 
 def _report(report: Report, ascii_only: bool) -> RenderableType:
     verdict = report.verdict.upper() if report.verdict in (Verdict.LEAK, Verdict.GROWTH) else report.verdict.value
-    parts: list[RenderableType] = [_text("unleak: ") + Text(verdict, _STYLES[report.verdict]) + _text(words.headline(report))]
+    parts: list[RenderableType] = [
+        _text("unleak: ") + Text(verdict, _STYLES[report.verdict]) + _text(words.headline(report))
+    ]
     parts += [Padding(_finding(finding, report, ascii_only), (1, 0, 0, 2)) for finding in report.findings]
     if remarks := [_text(remark, "dim") for remark in (*report.limits, report.ending) if remark]:
         parts.append(Padding(Group(*remarks), (1, 0, 0, 2)))
@@ -58,7 +66,9 @@ def _report(report: Report, ascii_only: bool) -> RenderableType:
 def _finding(finding: Finding, report: Report, ascii_only: bool) -> RenderableType:
     parts: list[RenderableType] = []
     if len(report.findings) > 1 or finding.severity != report.verdict.value or set(finding.devices) - {"cpu"}:
-        loop = f" (loop at {words.place(finding.loop.location)})" if finding.loop and finding.loop != report.loop else ""
+        loop = (
+            f" (loop at {words.place(finding.loop.location)})" if finding.loop and finding.loop != report.loop else ""
+        )
         rate = f", {words.rate(finding)}{loop}" if finding.bytes_per_step else ""
         parts.append(Text(finding.severity.capitalize(), _STYLES[finding.severity]) + _text(rate + ":"))
     explanation = finding.explanation

@@ -23,7 +23,9 @@ def place(location: Location) -> str:
 
 def printable(text: str) -> str:
     """The program's text must not be able to move the cursor or change the terminal."""
-    return "".join(" " if char == "\t" else "?" if unicodedata.category(char) in ("Cc", "Cs") else char for char in text)
+    return "".join(
+        " " if char == "\t" else "?" if unicodedata.category(char) in ("Cc", "Cs") else char for char in text
+    )
 
 
 def rate(finding: Finding) -> str:

@@ -3,7 +3,6 @@
 import _thread
 import ast
 import atexit
-import contextlib
 import ctypes
 import os
 import signal
@@ -28,6 +27,7 @@ from unleak.watch.threads import Thread, Threads
 from unleak.watch.tracer import ThreadTracer
 
 _OTHER_TRACER = "A debugger or a coverage tool traces the program, so unleak could not follow its steps meanwhile."
+_GLANCE_SECONDS = 0.02
 _THREAD_CREDIT = 4.0  # seconds of tracing after which new threads start untraced
 
 
@@ -40,7 +40,7 @@ class Agent:
         self.spent = 0.0  # seconds that all windows have cost
         self._limits: set[str] = set()
         self._line = Line(settings.descriptor)
-        self._camera = Camera(self._line, self._limits, sibling=True)
+        self._camera = Camera(self._line, self.meters, self._limits, sibling=True)
         self._threads = Threads()
         self._lookout = Lookout(self.codes, self.meters)
         self._status = Status()
@@ -77,8 +77,11 @@ class Agent:
 
     def _send_status(self, longest_loop: findings.Loop | None, is_idle: bool) -> None:
         self._status = Status(frameworks.in_use(), longest_loop, is_idle, tuple(sorted(self._limits)))
-        with contextlib.suppress(OSError):
+        try:
             self._line.send(self._status)
+        except OSError as error:
+            if frameworks.AUTHORS.program_frames(error):
+                raise
 
     def _limit(self, text: str) -> None:
         if text not in self._limits:
@@ -113,9 +116,8 @@ class Agent:
     def _keep_watch(self) -> None:
         try:
             while self._is_running:
-                time.sleep(self._lookout.pause([thread.tracer for thread in self._threads.all()]))
+                time.sleep(_GLANCE_SECONDS)
                 if self._is_running:
-                    self._hear(self._line.receive())
                     self._look(self._threads.all())
         except Exception as error:
             self.failed(error)
@@ -129,16 +131,21 @@ class Agent:
                 self._camera.waiting -= 1
                 self._lookout.expects_growth = word == channel.JUDGED_GROWING
 
-    def _look(self, threads: list[Thread]) -> None:
+    def _take_stock(self, tracers: list[ThreadTracer]) -> bool:
+        """Whether the meters or the supervisor call for another window."""
+        self._hear(self._line.receive())
         if not self._status.has_framework and frameworks.in_use():
             self._send_status(self._status.longest_loop, self._status.is_idle)
+        closed = [tracer.closed_at for tracer in tracers if not tracer.is_open]
+        self._lookout.read_meters(is_watching=not closed)
+        return bool(closed) and self._lookout.wants_another_look(max(closed), self.spent)
+
+    def _look(self, threads: list[Thread]) -> None:
+        lookout = self._lookout
+        is_wanted = lookout.are_meters_due() and self._take_stock([thread.tracer for thread in threads])
         if any(thread.has_other_tracer() for thread in threads):
             self._limit(_OTHER_TRACER)
             return
-        lookout = self._lookout
-        closed = [thread.tracer for thread in threads if not thread.tracer.is_open]
-        lookout.read_meters(is_watching=not closed)
-        is_wanted = bool(closed) and lookout.wants_another_look(max(t.closed_at for t in closed), self.spent)
         tops = sys._current_frames()
         tops.pop(threading.get_ident())  # or this frame would hold itself, and the program's frames with it
         for thread in threads:
@@ -150,6 +157,7 @@ class Agent:
             else:
                 is_due = (is_wanted and lookout.runs_program(top)) or lookout.has_moved_on(tracer, top, self.spent)
             if is_due and self._is_running:
+                self.meters.refresh(with_free=True)
                 thread.trace(top, self._pass_on)
 
     def _end_program(self) -> None:

@@ -9,6 +9,7 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -83,16 +84,17 @@ class Analyst:
         return Report(Verdict.INCONCLUSIVE, reason=reason, loop=loop)
 
     def _serve(self) -> None:
-        while True:
-            data, descriptors, _, _ = socket.recv_fds(self._ours, channel.LARGEST_DATAGRAM, 1)
-            message = pickle.loads(data)
-            if message is None:
-                return
-            if isinstance(message, Status):
-                self._status = message
-                continue
-            with socket.socket(fileno=descriptors[0]) as connection:
-                self._handle(message, Stream(connection))
+        """Keeps the line clear, since the agent never waits for it, while one worker judges in order."""
+        with ThreadPoolExecutor(1) as judge:
+            while True:
+                data, descriptors, _, _ = socket.recv_fds(self._ours, channel.LARGEST_DATAGRAM, 1)
+                match pickle.loads(data):
+                    case Status() as status:
+                        self._status = status
+                    case SnapshotTaken() as taken:
+                        judge.submit(self._handle, taken, Stream(socket.socket(fileno=descriptors[0])))
+                    case None:
+                        return
 
     def _handle(self, taken: SnapshotTaken, stream: Stream) -> None:
         try:
@@ -105,6 +107,7 @@ class Analyst:
             self._failures.append(str(error) if type(error) is _LostSnapshot else describe_failure(error))
             self.tell(channel.JUDGED_FLAT)
         finally:
+            stream.connection.close()
             if taken.pid is not None:
                 with contextlib.suppress(OSError):
                     os.kill(taken.pid, signal.SIGKILL)

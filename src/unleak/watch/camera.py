@@ -23,19 +23,18 @@ _MOST_WAITING = 24
 
 
 class Camera:
-    def __init__(self, line: Line, limits: set[str], sibling: bool) -> None:
+    def __init__(self, line: Line, gauges: meters.Meters, limits: set[str], sibling: bool) -> None:
         self.waiting = 0  # snapshots that the supervisor has yet to judge
         self._line = line
         self._limits = limits
-        self._meters = meters.Meters()
+        self._meters = gauges
         self._forker: fork.Forker | None = None
         with contextlib.suppress(OSError):
             self._forker = fork.Forker(sibling)
 
     def take(self, evidence: Evidence, marker: Marker) -> bool:
         """Whether a snapshot was taken. None is while too many wait, since each holds on to memory."""
-        resident = self._meters.resident()
-        has_room = evidence.moment.free_memory > resident * (self.waiting + 1) / 2
+        has_room = self._meters.free > self._meters.resident * (self.waiting + 1) / 2
         if self.waiting >= _MOST_WAITING or (self.waiting and not has_room):
             return False
         ours, theirs = stream_pair()
@@ -46,7 +45,7 @@ class Camera:
             if copy is not None and copy.pid == 0:
                 try:
                     fork.isolate(keep=ours.fileno())
-                    self._converse(Stream(ours), evidence, marker, resident, copy.frames)
+                    self._converse(Stream(ours), evidence, marker, copy.frames)
                 finally:
                     os._exit(0)
             self._line.send(SnapshotTaken(copy and copy.pid), theirs.fileno())
@@ -54,20 +53,19 @@ class Camera:
             if copy is None:
                 theirs.close()
                 with _collector_off():
-                    self._converse(Stream(ours), evidence, marker, resident, None)
+                    self._converse(Stream(ours), evidence, marker, None)
         return True
 
     def _fork(self) -> fork.Copy | None:
-        try:
-            return self._forker and self._forker.fork()
-        except OSError:
+        copy = self._forker and self._forker.fork()
+        if copy is None:
             self._limits.add("The process could not be forked, so it was paused for each snapshot.")
-            return None
+        return copy
 
     def _converse(
-        self, stream: Stream, evidence: Evidence, marker: Marker, resident: int, copied: dict[int, FrameType] | None
+        self, stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, FrameType] | None
     ) -> None:
-        readings = meters.readings(self._meters, resident)
+        readings = meters.readings(in_copy=copied is not None)
         young = marker.younger(alone=copied is not None)
         stream.receive()  # our turn
         threads = copied or sys._current_frames()
@@ -84,6 +82,8 @@ class Camera:
                 if copied:
                     os._exit(0)  # before anything is freed: a walked graph may be too deep for that
         except Exception as error:
+            if frameworks.AUTHORS.program_frames(error):
+                raise
             stream.send(describe_failure(error))
         finally:
             paused.clear()  # it holds this very frame

@@ -24,9 +24,8 @@ class Code:
         elif self.author is not Author.UNLEAK:
             self.may_loop = spans.may_loop(code)
         is_user = self.author is Author.USER
-        is_function = bool(code.co_flags & inspect.CO_OPTIMIZED)
         self.is_import = not is_user and code.co_name == "<module>" and not code.co_filename.startswith("<")
-        self.is_traced = self.may_loop or (is_user and is_function)
+        self.is_traced = self.may_loop or is_user
         self.is_hot = False  # nothing but one long, idle loop
         self._spans: tuple[Span, ...] | None = None
 

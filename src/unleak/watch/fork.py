@@ -17,7 +17,7 @@ import signal
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, final
 
 _CLONE_NUMBERS = {"x86_64": 56, "aarch64": 220}
 _CLONE_PARENT = 0x8000
@@ -41,6 +41,7 @@ class Copy(NamedTuple):
     frames: dict[int, FrameType]  # in the copy: the innermost frame of each thread
 
 
+@final
 class Forker:
     """`sibling` makes the copies children of this process's parent, which must then wait for them."""
 
@@ -53,7 +54,8 @@ class Forker:
         self._thread_list = _thread_list_address()
         self._after_fork = python_function("PyOS_AfterFork_Child", None)
 
-    def fork(self) -> Copy:
+    def fork(self) -> Copy | None:
+        """None if the system refuses."""
         state = this_thread_state()
         # Until the GIL has been remade, the copy hangs if it runs any bytecode while another thread wanted the
         # GIL. So these steps are driven by iterators, in C. The other threads are unlinked so that Python does
@@ -82,9 +84,7 @@ class Forker:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if done:
             return Copy(0, done[1])
-        if (child := next(pid)) < 0:
-            raise OSError("the system refused to copy the process")
-        return Copy(child, {})
+        return Copy(child, {}) if (child := next(pid)) > 0 else None
 
 
 def isolate(keep: int) -> None:

@@ -22,23 +22,23 @@ class Lookout:
         self.expects_growth = False  # the latest snapshot found some
         self._codes = codes
         self._meters = meters
-        self._started = self._last_rise = self._last_opened = time.monotonic()
+        self._started = self._last_read = self._last_rise = self._last_opened = time.monotonic()
         self._first_closed = 0.0
         self._peaks = self._marks = (0, 0)  # of the allocated and the resident bytes
         self._threshold = _LEAST_GROWTH
         self._meter_cost = 0.0
 
-    def pause(self, tracers: list[ThreadTracer]) -> float:
-        """Seconds until the next look. It looks often just after a window, when the loop may be about to end."""
-        closed = max((tracer.closed_at for tracer in tracers), default=0.0)
-        quiet = (time.monotonic() - closed) / 20 if closed else 0.05
-        return max(min(max(quiet, 0.01), 0.25), 200 * self._meter_cost)
+    def are_meters_due(self) -> bool:
+        """On a fragmented heap, asking malloc takes milliseconds."""
+        now = time.monotonic()
+        return now - self._last_read >= max(min((now - self._started) / 200, 0.25), 0.04, 300 * self._meter_cost)
 
     def read_meters(self, is_watching: bool) -> None:
         """While a window is open it sees for itself, so what grows meanwhile is no news afterwards."""
+        self._meters.refresh(with_free=is_watching)
         started = time.thread_time()
-        levels = (self._meters.allocated(), self._meters.resident())
-        self._meter_cost = time.thread_time() - started
+        levels = (self._meters.allocated(), self._meters.resident)
+        self._meter_cost, self._last_read = time.thread_time() - started, time.monotonic()
         if levels[0] > self._peaks[0]:
             self._last_rise = time.monotonic()
         self._peaks = (max(levels[0], self._peaks[0]), max(levels[1], self._peaks[1]))
@@ -60,7 +60,9 @@ class Lookout:
         if spent > _OPENING_CREDIT + _ALLOWANCE * (time.monotonic() - self._started) or not self.runs_program(top):
             return False
         span = tracer.root and tracer.root.nest.is_judged and tracer.root.span
-        return not span or not any(f.f_code.co_filename == span.file and span.covers(f.f_lineno or 0) for f in frames.stack(top))
+        return not span or not any(
+            f.f_code.co_filename == span.file and span.covers(f.f_lineno or 0) for f in frames.stack(top)
+        )
 
     def runs_program(self, top: FrameType) -> bool:
         return any(self._codes.of(frame).author in (Author.USER, Author.LIBRARY) for frame in frames.stack(top))

@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 from unleak.diagnosis import source
 from unleak.diagnosis.snapshot import LoopState
@@ -44,6 +44,7 @@ class Nest:
         return {loop.key: loop.state() for loop in counted}
 
 
+@final
 class Loop:
     def __init__(self, nest: Nest, parent: "Loop | None", span: Span, in_model: bool) -> None:
         self.key = next(_keys)

@@ -12,7 +12,18 @@ from unleak.diagnosis.growth import ALLOCATED, RESIDENT
 class _MallocInfo(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_size_t)
-        for name in ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
+        for name in (
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "keepcost",
+        )
     )
 
 
@@ -22,25 +33,39 @@ if _mallinfo:
 
 
 class Meters:
+    """psutil catches errors, and so could swallow one from a signal handler. The program's threads therefore
+    use the values that `refresh` last read."""
+
     def __init__(self) -> None:
         self._process = psutil.Process()
+        self.refresh(with_free=True)
 
-    def resident(self) -> int:
-        return int(self._process.memory_info().rss)
+    def refresh(self, with_free: bool) -> None:
+        self.resident = int(self._process.memory_info().rss)
+        if with_free:
+            self.free = _free_memory()
 
     def allocated(self) -> int:
         """Bytes that malloc has handed out. It is exact where resident memory drifts, but only glibc tells."""
-        if not _mallinfo:
-            return self.resident()
-        info = _mallinfo()
-        return int(info.uordblks + info.hblkhd)
+        return _allocated() if _mallinfo else self.resident
 
 
-def readings(meters: Meters, resident: int) -> dict[str, int]:
-    return {ALLOCATED: meters.allocated(), RESIDENT: resident} if _mallinfo else {RESIDENT: resident}
+def readings(in_copy: bool) -> dict[str, int]:
+    """The meters for a snapshot. A copy has not touched the program's files, so only its own pages compare."""
+    found = {ALLOCATED: _allocated()} if _mallinfo else {}
+    if in_copy:
+        memory = psutil.Process().memory_info()
+        found[RESIDENT] = memory.rss - memory.shared
+    return found
 
 
-def free_memory() -> int:
+def _allocated() -> int:
+    assert _mallinfo
+    info = _mallinfo()
+    return int(info.uordblks + info.hblkhd)
+
+
+def _free_memory() -> int:
     """What the machine has left, or the control group if that is less."""
     free = int(psutil.virtual_memory().available)
     with contextlib.suppress(OSError, ValueError):

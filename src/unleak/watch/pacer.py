@@ -6,18 +6,18 @@ from typing import Protocol
 
 from unleak.diagnosis.snapshot import Moment
 from unleak.watch.loops import Loop, Progress
-from unleak.watch.meters import Meters, free_memory
+from unleak.watch.meters import Meters
 
 _FIRST, _GAP, _BURST = 2, 3, 4  # four snapshots, three steps apart, fit into a loop of a dozen steps
-_LATER = (20, 32, 46)
-_BACKOFF = 1.45
+_LATER = (20, 32, 46, 67)
+_BACKOFF = 2
 _ENOUGH_STEPS = 67
 _BURST_STEPS = _FIRST + _GAP * (_BURST - 1)
 
 # Seconds of tracing that one nest may cost: freely, until it has had enough steps, and until its first burst.
 _CHEAP, _COSTLY, UNBEARABLE = 0.1, 0.8, 2.5
 
-_IDLE_PERIOD = 100e-6
+_IDLE_PERIOD = 150e-6
 _IDLE_BYTES = 256
 _RISE = 2_000
 _MOST_RESTARTS = 2
@@ -30,8 +30,6 @@ class Subject(Protocol):
 
     def overhead(self) -> float:
         """Seconds that tracing has cost since the current nest or window began."""
-
-    def charge(self, seconds: float) -> None: ...
 
     def photograph(self, loop: Loop, moment: Moment) -> bool: ...
 
@@ -90,7 +88,6 @@ class Pacer:
         levels = loop.levels
         levels.append(self._meters.allocated())
         self._meter_cost = time.perf_counter() - started
-        self._subject.charge(self._meter_cost)
         if len(levels) < 4 or not loop.snapshots:
             return
         if min(levels[1] - levels[0], levels[2] - levels[1], levels[3] - levels[2]) >= _RISE:
@@ -102,12 +99,12 @@ class Pacer:
             loop.is_rising = False
 
     def _due(self, loop: Loop) -> None:
-        is_worthwhile = loop.snapshots or not self.is_idle(loop)
+        is_worthwhile = loop.snapshots > 1 or not self.is_idle(loop)
         if is_worthwhile and self._photograph(loop, closing=False):
             loop.burst = max(loop.burst - 1, 0)
         elif not is_worthwhile:
             self._subject.report_idle(loop)
-        sparse = next((step for step in _LATER if step >= loop.seen + _GAP), round(loop.seen * _BACKOFF))
+        sparse = next((step for step in _LATER if step >= loop.seen + _GAP), loop.seen * _BACKOFF)
         is_dense = loop.burst and (loop.snapshots or loop.seen < _BURST_STEPS)
         loop.due = loop.seen + _GAP if is_dense else sparse
 
@@ -125,7 +122,7 @@ class Pacer:
             now.seconds - nest.start.seconds,
             now.backwards > nest.start.backwards,
             threading.get_ident() != threading.main_thread().ident,
-            free_memory(),
+            self._meters.free,
         )
         if not self._subject.photograph(loop, moment):
             loop.snapshots -= 1
@@ -139,7 +136,9 @@ class Pacer:
         if step is not loop:
             return
         overhead = self._subject.overhead()
-        had_burst = loop.seen >= _BURST_STEPS and not (loop.burst and loop.last_snapshot and not self._is_outranked(loop))
+        had_burst = loop.seen >= _BURST_STEPS and not (
+            loop.burst and loop.last_snapshot and not self._is_outranked(loop)
+        )
         is_enough = loop.seen >= _ENOUGH_STEPS and overhead > _CHEAP
         if had_burst and (loop.nest.is_judged or is_enough or overhead > _COSTLY):
             if loop.snapshots and loop.seen - loop.last_snapshot > _GAP:

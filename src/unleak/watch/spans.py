@@ -65,7 +65,7 @@ def _spans(file: str, parent: ast.AST, scope: str) -> Iterator[Span]:
                 body = first.lineno if hasattr(first, "body") else first.end_lineno or first.lineno
                 yield Span(file, node.lineno, body, node.body[-1].end_lineno or node.lineno, scope)
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
-                name = _COMPREHENSIONS.get(type(node))  # type: ignore[arg-type]
+                name = _COMPREHENSIONS.get(type(node))
                 inner = "<genexpr>" if name is None else scope if _INLINED else name
                 end = node.end_lineno or node.lineno
                 yield Span(file, node.lineno, end, end, inner)

@@ -24,8 +24,8 @@ from unleak.watch.pacer import UNBEARABLE, Pacer
 from unleak.watch.spans import Span
 
 _EVENT_SECONDS = 1.2e-6  # one callback, with the slowing of the code around it
+_CALLBACK_SECONDS = 0.4e-6  # the least that it can be
 _USER_LINE_EVENTS = 3
-_TICK_EVENTS = 5
 _CHECK_EVENTS = 3_000
 _HOT_ITERATIONS = 200
 _PAUSES = {opcode.opmap["YIELD_VALUE"], opcode.opmap["RESUME"]}
@@ -98,9 +98,6 @@ class ThreadTracer:
     def overhead(self) -> float:
         return self._total_overhead() - self._overhead_before
 
-    def charge(self, seconds: float) -> None:
-        self._charged += seconds
-
     def settle(self) -> None:
         """Add what this thread has cost to the shared account."""
         cost = self._total_overhead() + self._paused
@@ -119,7 +116,7 @@ class ThreadTracer:
         self.host.saw(loop, is_idle=True)
 
     def progress(self) -> Progress:
-        seconds = time.perf_counter() - self._paused - min(self._total_overhead(), self._charged + self.events * 5e-7)
+        seconds = time.perf_counter() - self._paused - self._charged - self.events * _CALLBACK_SECONDS
         return Progress(seconds, self._origins.clock, self._models, self._backwards)
 
     def activity(self) -> int:
@@ -135,7 +132,10 @@ class ThreadTracer:
         self.line = line
 
     def tick(self, loop: Loop) -> None:
-        self.events += _TICK_EVENTS
+        if sys.gettrace() is not self.callback:  # a debugger has taken over, and left our frames as they were
+            self.close()
+            return
+        started = time.perf_counter() - self._paused
         self.switch_to(self.line)
         now = self.progress()
         if loop.nest is not self._nest:
@@ -144,11 +144,13 @@ class ThreadTracer:
             loop.nest.start = loop.nest.start or now
         loop.tick(self.window, now)
         self.pacer.ticked(loop)
+        self._charged += time.perf_counter() - self._paused - started
 
     def mute(self, frame: FrameType) -> "Resume":
         """Stop tracing until `frame` is gone. The result must become its `f_trace`."""
-        self.muted_frame, self.muted_at = id(frame), time.monotonic()
-        sys.settrace(None)
+        if sys.gettrace() is self.callback:
+            self.muted_frame, self.muted_at = id(frame), time.monotonic()
+            sys.settrace(None)
         return Resume(self, id(frame))
 
     def unmute(self, frame_id: int) -> None:
@@ -197,13 +199,11 @@ class ThreadTracer:
 
     def survive(self, error: BaseException) -> bool:
         """Whether an error in a callback is unleak's own. If a signal handler raised it, it is the program's."""
-        entry = error.__traceback__
-        while entry is not None and self._codes.of(entry.tb_frame).author in (Author.UNLEAK, Author.PLATFORM):
-            entry = entry.tb_next
-        if isinstance(error, RecursionError) and entry is None:
+        if type(error) is RecursionError:  # the program is near the limit, and this event is lost
             return True
+        entry = frameworks.AUTHORS.program_frames(error)
         self.close()
-        if isinstance(error, Exception) and (entry is None or "psutil" in entry.tb_frame.f_code.co_filename):
+        if isinstance(error, Exception) and entry is None:
             self.host.failed(error)
             return True
         error.__traceback__ = entry
@@ -216,7 +216,18 @@ class ThreadTracer:
 class FrameTracer:
     """The local trace function of one frame."""
 
-    __slots__ = ("_activity", "_caller", "_code", "_lines", "_loops", "_number", "_offset", "_thread", "_ticked", "window")
+    __slots__ = (
+        "_activity",
+        "_caller",
+        "_code",
+        "_lines",
+        "_loops",
+        "_number",
+        "_offset",
+        "_thread",
+        "_ticked",
+        "window",
+    )
 
     def __init__(self, thread: ThreadTracer, code: Code, frame: FrameType) -> None:
         self.window = thread.window
@@ -302,7 +313,13 @@ class FrameTracer:
         code = self._code.code
         is_alone = all(loop.span.covers(span.header) for span in self._code.spans)
         can_end = code.co_name != "<module>" and (code.co_name == "<genexpr>" or not is_resumable(code))
-        return is_alone and can_end and not self._thread.tree.chosen and not loop.snapshots and self._thread.pacer.is_idle(loop)
+        return (
+            is_alone
+            and can_end
+            and not self._thread.tree.chosen
+            and not loop.snapshots
+            and self._thread.pacer.is_idle(loop)
+        )
 
     def _leave(self) -> None:
         thread, loop = self._thread, self._loops.pop()

@@ -25,7 +25,7 @@ def _checked_words(address: int, count: int) -> list[int]:
     source, sink = os.pipe()
     try:
         os.write(sink, (ctypes.c_size_t * count).from_address(address))
-        return list(memoryview(os.read(source, count * _WORD)).cast("N"))
+        return list(memoryview(os.read(source, count * _WORD)).cast("P"))
     finally:
         os.close(source)
         os.close(sink)

@@ -38,6 +38,6 @@ class ScriptModule(Module):
     def _members(self, obj: Any) -> dict[str, Any]:
         if id(obj) not in self._read:
             compiled = passive.instance_dict(obj).get("_c")
-            pairs = self._torch._C._jit_debug_module_iterators(compiled)["named_attributes"] if compiled else ()
+            pairs = () if compiled is None else self._torch._C._jit_debug_module_iterators(compiled)["named_attributes"]
             self._read[id(obj)] = {name: value for name, value in pairs if type(value) is not self._torch.ScriptObject}
         return super()._members(obj) | self._read[id(obj)]

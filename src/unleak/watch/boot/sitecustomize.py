@@ -11,8 +11,8 @@ import sys
 def _start() -> None:
     folder = os.path.dirname(__file__)
     sys.path.remove(folder)
-    _, separator, original = os.environ.pop("PYTHONPATH").partition(os.pathsep)
-    if separator:
+    del os.environ["PYTHONPATH"]
+    if (original := os.environ.pop("UNLEAK_PYTHONPATH", None)) is not None:
         os.environ["PYTHONPATH"] = original
     settings = os.environ.pop("UNLEAK_AGENT")
 

@@ -1,0 +1,46 @@
+"""A quick search of what the libraries hold. Walking all of it with names would take several seconds."""
+
+import gc
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+_ATOMS = frozenset(map(id, (int, float, str, bool, type(None))))
+_CONTAINERS = frozenset(map(id, (list, dict, set)))
+_CHUNK = 512
+
+
+class LibraryIndex:
+    """The objects that the libraries' globals reach without passing `walked`, by their distance from those."""
+
+    def __init__(self, namespaces: list[dict[str, Any]], walked: set[int]) -> None:
+        self._levels: list[list[object]] = [list(namespaces)]
+        seen = walked | set(map(id, namespaces))
+        while level := self._levels[-1]:
+            referents = gc.get_referents(*level)
+            is_atom = map(_ATOMS.__contains__, map(id, map(type, referents)))
+            others = list(itertools.compress(referents, map((False).__eq__, is_atom)))
+            by_id = dict(zip(map(id, others), others, strict=True))
+            fresh = by_id.keys() - seen
+            seen |= fresh
+            self._levels.append(list(map(by_id.__getitem__, fresh)))
+
+    def containers(self) -> Iterator[Any]:
+        """Every plain list, dict and set that has a few items."""
+        everything: Iterator[Any] = itertools.chain.from_iterable(self._levels[1:])
+        return (obj for obj in everything if id(type(obj)) in _CONTAINERS and len(obj) >= 3)
+
+    def namespace_holding(self, obj: object) -> Any:
+        """The globals of the module from which the way to `obj` is shortest, or None."""
+        depth = next((depth for depth, level in enumerate(self._levels) if id(obj) in map(id, level)), None)
+        if depth is None:
+            return None
+        for level in reversed(self._levels[:depth]):
+            chunks = (level[start : start + _CHUNK] for start in range(0, len(level), _CHUNK))
+            chunk = next(chunk for chunk in chunks if _refers(chunk, obj))
+            obj = next(holder for holder in chunk if _refers([holder], obj))
+        return obj
+
+
+def _refers(holders: list[object], obj: object) -> bool:
+    return id(obj) in map(id, gc.get_referents(*holders))

@@ -1,0 +1,53 @@
+"""A leaky program with its healthy twin, and the checks that every such pair must pass."""
+
+from dataclasses import dataclass
+
+import pytest
+from conftest import TORCH
+
+
+@dataclass
+class Case:
+    """`source` has one line of the form `LEAKY  ## FIXED`. Without `blame`, that is the line to blame."""
+
+    name: str
+    source: str
+    kind: str
+    holder: str
+    rate: int
+    fix: str = ""
+    blame: str = ""
+    library: str | None = None
+    prelude: str = TORCH
+
+    def variant(self, fixed):
+        lines = []
+        for line in self.source.splitlines():
+            leaky, marker, healthy = line.partition("  ## ")
+            indent = leaky[: len(leaky) - len(leaky.lstrip())]
+            lines.append(indent + healthy if marker and fixed else leaky)
+        return "\n".join(lines) + "\n"
+
+    def check_leak(self, workspace):
+        outcome = workspace.diagnose(self.variant(fixed=False), prelude=self.prelude)
+        verdict = "growth" if self.kind == "stored-data" else "leak"
+        assert (outcome.verdict, outcome.status) == (verdict, 3 if verdict == "leak" else 0), outcome.stderr
+        finding = outcome.finding
+        blame = self.blame or next(line for line in self.source.splitlines() if "  ## " in line).partition("  ## ")[0]
+        assert finding["kind"] == self.kind, outcome.stderr
+        assert blame.strip() in finding["blame"]["source"], outcome.stderr
+        assert self.holder in outcome.path, outcome.stderr
+        assert self.fix in finding["fix"], outcome.stderr
+        assert finding["library"] == self.library, outcome.stderr
+        assert finding["bytes_per_step"] == pytest.approx(self.rate, rel=0.2), outcome.stderr
+        assert finding["cycle"] == self.kind.endswith("cycle")
+        assert len(finding["chain"]) <= 12
+        print(outcome.stderr)
+
+    def check_twin(self, workspace):
+        outcome = workspace.diagnose(self.variant(fixed=True), prelude=self.prelude)
+        assert (outcome.verdict, outcome.status) == ("clean", 0), outcome.stderr
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)

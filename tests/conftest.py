@@ -1,0 +1,101 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+UNLEAK = [sys.executable, "-m", "unleak"]
+
+TORCH = """\
+import torch
+from torch import nn
+torch.manual_seed(0)
+torch.set_num_threads(1)
+model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 8))
+def batch():
+    return torch.randn(128, 64)
+"""
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    report: dict | None
+
+    @property
+    def verdict(self):
+        return self.report["verdict"]
+
+    @property
+    def finding(self):
+        """The one finding that decided the verdict."""
+        findings = [f for f in self.report["findings"] if f["severity"] == self.verdict]
+        assert len(findings) == 1, self.stderr
+        return findings[0]
+
+    @property
+    def path(self):
+        return " ".join(link["via"] for link in self.finding["chain"])
+
+
+class Workspace:
+    """A folder in which to run programs, plainly or under `unleak run`."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONUNBUFFERED", "FORCE_COLOR")}
+        self.environment["COLUMNS"] = "80"
+
+    def write(self, source, name="program.py", prelude=""):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(prelude + textwrap.dedent(source).lstrip("\n"))
+        return name
+
+    def install(self, name, source):
+        """Make a module that counts as a library, because of where it lives."""
+        self.write(source, f"site-packages/{name}.py")
+        self.environment["PYTHONPATH"] = str(self.folder / "site-packages")
+
+    def start(self, *command, **options):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=self.folder, env=self.environment, text=True, **(pipes | options))
+
+    def finish(self, process, stdin=""):
+        try:
+            stdout, stderr = process.communicate(stdin, timeout=200)
+        finally:
+            process.kill()
+        path = self.folder / "report.json"
+        report = json.loads(path.read_text()) if path.exists() else None
+        path.unlink(missing_ok=True)
+        return Outcome(process.returncode, stdout, stderr, report)
+
+    def python(self, *arguments, stdin=""):
+        return self.finish(self.start(sys.executable, *arguments), stdin)
+
+    def unleak(self, *arguments, stdin=""):
+        return self.finish(self.start(*UNLEAK, *arguments), stdin)
+
+    def start_run(self, *arguments, **options):
+        return self.start(*UNLEAK, "run", "--json", "report.json", *arguments, **options)
+
+    def run(self, *arguments, stdin=""):
+        return self.finish(self.start_run(*arguments), stdin)
+
+    def diagnose(self, source, *options, prelude=TORCH):
+        outcome = self.run(*options, self.write(source, prelude=prelude))
+        assert outcome.status in (0, 3), outcome.stderr
+        assert outcome.report["limits"] == [], outcome.stderr
+        return outcome
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace(tmp_path)

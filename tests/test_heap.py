@@ -1,0 +1,97 @@
+"""The walk, on heaps built in this process."""
+
+import collections
+import gc
+import random
+import sys
+
+import pytest
+import torch
+
+from unleak.diagnosis.snapshot import site_totals
+from unleak.frameworks import Readers
+from unleak.heap import frames
+from unleak.heap.orphans import reachable, strong_components
+from unleak.heap.roots import Anchor, Root
+from unleak.heap.young import Marker
+
+
+def buffers_under(obj):
+    readers = Readers()
+    with readers.reading(forked=False):
+        heap = readers.new_heap()
+        heap.walk([[Root(Anchor.GLOBAL, "test", [("value", obj)])]])
+        return next(iter(site_totals(heap).values())).buffers
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_storage_counts_once_however_it_is_reached(seed):
+    rng = random.Random(seed)
+    bases = [torch.zeros(rng.randrange(10, 100)) for _ in range(8)]
+    forms = [
+        lambda t: t,
+        lambda t: t[3:],
+        torch.Tensor.detach,
+        torch.Tensor.numpy,
+        lambda t: torch.from_numpy(t.numpy()),
+    ]
+    holders = [list, tuple, collections.deque, lambda items: dict(enumerate(items)), lambda items: lambda: items]
+    objects = [rng.choice(forms)(base) for base in bases * 3]
+    while len(objects) > 1:
+        rng.shuffle(objects)
+        objects[:3] = [rng.choice(holders)(objects[:3])]
+    assert buffers_under(objects) == {"cpu": sum(base.nbytes for base in bases)}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("make", "nbytes"),
+    [
+        (lambda: torch.zeros(1000, device="meta"), 0),
+        (lambda: torch.eye(100).to_sparse(), 100 * (4 + 2 * 8)),
+        (lambda: torch.nested.nested_tensor([torch.ones(10), torch.ones(20)], layout=torch.jagged), 30 * 4 + 3 * 8),
+    ],
+)
+def test_unusual_tensors(make, nbytes):
+    assert sum(buffers_under(make()).values()) == pytest.approx(nbytes, abs=16)
+
+
+def test_saved_tensors_count_until_backward_releases_them():
+    weight = torch.ones((), requires_grad=True)
+    loss = (torch.ones(1000) * weight).sum()
+    assert buffers_under(loss)["cpu"] > 4000
+    loss.backward()
+    assert buffers_under(loss)["cpu"] < 100
+
+
+def test_the_hook_of_a_dead_tensor_is_followed():
+    hidden = torch.ones((), requires_grad=True) + 1
+    hidden.register_hook(lambda grad, captured=torch.ones(1000): grad)  # noqa: B008
+    loss = hidden + 1
+    del hidden
+    assert buffers_under(loss)["cpu"] > 4000
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_strong_components_against_reachability(seed):
+    rng = random.Random(seed)
+    graph = {vertex: rng.sample(range(25), rng.randrange(3)) for vertex in range(25)}
+    reach = {vertex: reachable(graph, {vertex}, set(graph)) for vertex in graph}
+    expected = {frozenset(other for other in reach[vertex] if vertex in reach[other]) for vertex in graph}
+    assert set(map(frozenset, strong_components(graph))) == expected
+
+
+def test_reading_a_frame_pins_nothing():
+    value = object()
+    count = sys.getrefcount(value)
+    assert dict(frames.variables(sys._getframe()))["value"] is value
+    assert sys.getrefcount(value) == count
+
+
+@pytest.mark.parametrize("generation", [0, 1, 2])
+def test_a_marker_finds_what_came_after_it(generation):
+    marker = Marker()
+    gc.collect(1)
+    made = [[] for _ in range(100)]
+    gc.collect(generation)
+    assert set(map(id, made)) <= set(map(id, marker.younger(alone=False)))

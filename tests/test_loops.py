@@ -1,0 +1,181 @@
+"""Finding the loop, and telling steady growth from what only looks like it."""
+
+import pytest
+
+PER_STEP = 128 * (64 + 256) * 4
+
+STEP = """
+kept = []
+def step():
+    kept.append(model(batch()).mean())
+"""
+
+LEAKY = {
+    "a dozen steps": ("for _ in range(12):\n    step()", "for _ in range(12):"),
+    "while": ("n = 0\nwhile n < 12:\n    step()\n    n += 1", "while n < 12:"),
+    "while True": ("while True:\n    step()\n    if len(kept) == 14:\n        break", "while True:"),
+    "continue": ("for n in range(20):\n    step()\n    if n % 2:\n        continue\n    pass", "for n in range(20):"),
+    "epochs": ("for epoch in range(3):\n    for n in range(20):\n        step()", "for n in range(20):"),
+    "a dozen steps in epochs": ("for epoch in range(3):\n    for n in range(4):\n        step()", "for n in range(4):"),
+    "one epoch": ("for epoch in range(1):\n    for n in range(20):\n        step()", "for n in range(20):"),
+    "inner work": (
+        "for n in range(30):\n    for _ in range(9):\n        model(batch())\n    step()",
+        "for n in range(30):",
+    ),
+    "a generator that owns the leak": (
+        "def run():\n    own = []\n    for n in range(30):\n        own.append(model(batch()).mean())\n        yield n\n"
+        "for done in run():\n    pass",
+        "for done in run():",
+    ),
+    "a generator drained by C": (
+        "def run():\n    for n in range(30):\n        step()\n        yield n\nlist(run())",
+        "for n in range(30):",
+    ),
+    "a worker thread": (
+        "import threading\ndef work():\n    for n in range(30):\n        step()\n"
+        "worker = threading.Thread(target=work)\nworker.start()\nworker.join()",
+        "for n in range(30):",
+    ),
+    "a coroutine": (
+        "import asyncio\nasync def run():\n    for n in range(30):\n        step()\n        await asyncio.sleep(0)\n"
+        "asyncio.run(run())",
+        "for n in range(30):",
+    ),
+    "after loops that set things up": (
+        "data = [torch.randn(100, 100) for _ in range(300)]\ntotal = 0\nfor i in range(500_000):\n    total += i\n"
+        "import time\nfor n in range(60):\n    step()\n    time.sleep(0.002)",
+        "for n in range(60):",
+    ),
+    "a late start": ("for n in range(60):\n    step() if n >= 40 else model(batch())", "for n in range(60):"),
+    "a start long after the first window": (
+        "for n in range(12_000):\n    step() if n >= 11_000 else model(batch())",
+        "for n in range(12_000):",
+    ),
+    "a late start in a worker thread": (
+        "import threading\ndef work():\n    for n in range(12_000):\n        step() if n >= 11_000 else model(batch())\n"
+        "threading.Thread(target=work).start()",
+        "for n in range(12_000):",
+    ),
+    "evaluation after training": (
+        "for n in range(3000):\n    model(batch()).sum().backward()\nfor m in range(1000):\n    step()",
+        "for m in range(1000):",
+    ),
+}
+
+HEALTHY = {
+    "one jump": "for n in range(60):\n    model(batch())\n    if n == 25:\n        table = torch.randn(1000, 1000)",
+    "a list that is trimmed": "for n in range(60):\n    step()\n    del kept[:-35]",
+    "a deque that is still filling": (
+        "from collections import deque\nreplay = deque(maxlen=500)\nfor n in range(60):\n    replay.append(batch())"
+    ),
+    "a buffer that fills long after the first window": "for n in range(9000):\n    step()\n    del kept[:-1500]",
+    "a sawtooth": "for n in range(60):\n    step()\n    if n % 25 == 24:\n        kept.clear()",
+    "a reset in each epoch": "for epoch in range(3):\n    kept.clear()\n    for n in range(60):\n        step()",
+    "a dataset built before training": (
+        "data = []\nfor _ in range(200):\n    data.append(torch.randn(128, 64))\n"
+        "for x in data[:30]:\n    model(x).sum().backward()"
+    ),
+    "one hook on each layer": (
+        "layers = [nn.Linear(4, 4) for _ in range(40)]\nfor layer in layers:\n"
+        "    layer.register_forward_hook(lambda *_: None)\nfor n in range(20):\n    model(batch())"
+    ),
+    "a cache of a few keys": (
+        "import random\nrandom.seed(1)\ncache = {}\nfor n in range(80):\n    cache.setdefault(random.randrange(12), batch())"
+    ),
+    "a loop that does almost nothing": "x = torch.ones(2)\nfor n in range(100):\n    y = x * 2",
+    "logged numbers": "losses = []\nfor n in range(60):\n    losses.append(model(batch()).mean().item())",
+}
+
+
+@pytest.mark.parametrize("name", LEAKY)
+def test_finds_the_loop(workspace, name):
+    source, header = LEAKY[name]
+    outcome = workspace.diagnose(STEP + source)
+    assert outcome.verdict == "leak", outcome.stderr
+    assert outcome.report["loop"]["location"]["source"] == header, outcome.stderr
+    assert outcome.finding["bytes_per_step"] == pytest.approx(PER_STEP, rel=0.1), outcome.stderr
+    assert ".append(model(batch()).mean())" in outcome.finding["blame"]["source"], outcome.stderr
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_is_clean(workspace, name):
+    outcome = workspace.diagnose(STEP + HEALTHY[name])
+    assert outcome.verdict == "clean", outcome.stderr
+
+
+def test_a_leak_at_every_fifth_step(workspace):
+    outcome = workspace.diagnose(STEP + "for n in range(70):\n    step() if n % 5 == 0 else model(batch())")
+    assert outcome.finding["bytes_per_step"] == pytest.approx(PER_STEP / 5, rel=0.2)
+    assert "+1 item every 5 steps" in outcome.stderr
+
+
+def test_a_loop_inside_a_library_that_calls_no_user_code(workspace):
+    workspace.install(
+        "trainer",
+        """
+        class Trainer:
+            def __init__(self):
+                self.outputs = []
+
+            def fit(self, model, batches):
+                for x in batches:
+                    self.outputs.append(model(x).mean())
+        """,
+    )
+    outcome = workspace.diagnose("import trainer\nfitter = trainer.Trainer()\nfitter.fit(model, [batch()] * 30)")
+    assert outcome.report["loop"]["location"]["source"] == "for x in batches:"
+    assert outcome.finding["library"] == "trainer"
+    assert outcome.finding["blame"]["source"].startswith("fitter.fit(")
+
+
+@pytest.mark.parametrize(("stored", "verdict"), [("loss", "leak"), ("loss.item()", "clean")])
+def test_lightning(workspace, stored, verdict):
+    outcome = workspace.diagnose(f"""
+        import pytorch_lightning as pl
+        class Task(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net, self.seen = model, []
+            def training_step(self, x, index):
+                loss = self.net(x).square().mean()
+                self.log("loss", loss)
+                self.seen.append({stored})
+                return loss
+            def validation_step(self, x, index):
+                self.log("validation", self.net(x).mean())
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        loader = torch.utils.data.DataLoader(torch.randn(160, 64), batch_size=8)
+        pl.Trainer(max_epochs=3, accelerator="cpu", logger=False).fit(Task(), loader, loader)
+    """)
+    assert outcome.verdict == verdict, outcome.stderr
+    if verdict == "leak":
+        assert outcome.finding["blame"]["source"] == "self.seen.append(loss)"
+        assert outcome.finding["bytes_per_step"] == pytest.approx(5_000, rel=0.25)
+
+
+def test_loop_flag_overrides_the_choice(workspace):
+    source = STEP + "for epoch in range(14):\n    for n in range(15):\n        step()"
+    line = (
+        (workspace.folder / workspace.write(source, prelude="\n" * 7))
+        .read_text()
+        .splitlines()
+        .index("for epoch in range(14):")
+    )
+    outcome = workspace.diagnose(source, "--loop", f"program.py:{line + 1}")
+    assert outcome.report["loop"]["location"]["source"] == "for epoch in range(14):"
+    assert outcome.finding["bytes_per_step"] == pytest.approx(15 * PER_STEP, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("source", "prelude", "reason"),
+    [
+        ("torch.ones(3)", "import torch\n", "No loop"),
+        ("for n in range(5):\n    torch.randn(500, 500)", "import torch\n", "Too few steps: the longest loop ran 5"),
+        ("for n in range(50):\n    bytes(100_000)", "", "never imported a framework"),
+    ],
+)
+def test_inconclusive_says_why(workspace, source, prelude, reason):
+    outcome = workspace.diagnose(source, prelude=prelude)
+    assert (outcome.verdict, outcome.status) == ("inconclusive", 0)
+    assert reason in outcome.report["reason"]
