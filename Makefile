@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-old lint benchmark
 
 # The example leaks, so status 3 is the right answer.
 demo: $(READY)
@@ -11,6 +11,12 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 4
+
+# Old frameworks that leak in ways the current ones do not. They need an environment of their own.
+test-old:
+	$(PYTHON) -m venv $(VENV)-old
+	$(VENV)-old/bin/pip install -q torch==2.13.0 'numpy<2' drjit==0.4.6 warp-lang==0.9.0 pytest pytest-timeout -e .
+	$(VENV)-old/bin/pytest tests/old_versions.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

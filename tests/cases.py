@@ -14,11 +14,12 @@ class Case:
     source: str
     kind: str
     holder: str
-    rate: int
+    rate: int | None  # None where only the meters can tell
     fix: str = ""
     blame: str = ""
     library: str | None = None
     prelude: str = TORCH
+    known: str | None = None
 
     def variant(self, fixed):
         lines = []
@@ -39,7 +40,8 @@ class Case:
         assert self.holder in outcome.path, outcome.stderr
         assert self.fix in finding["fix"], outcome.stderr
         assert finding["library"] == self.library, outcome.stderr
-        assert finding["bytes_per_step"] == pytest.approx(self.rate, rel=0.2), outcome.stderr
+        assert finding["known_leak"] == self.known, outcome.stderr
+        assert self.rate is None or finding["bytes_per_step"] == pytest.approx(self.rate, rel=0.2), outcome.stderr
         assert finding["cycle"] == self.kind.endswith("cycle")
         assert len(finding["chain"]) <= 12
         print(outcome.stderr)

@@ -1,3 +1,4 @@
+import glob
 import json
 import os
 import subprocess
@@ -9,6 +10,14 @@ from pathlib import Path
 import pytest
 
 UNLEAK = [sys.executable, "-m", "unleak"]
+
+# Dr.Jit aborts the process with LLVM 15 or 16, which it would find first.
+LLVM = os.environ.get("DRJIT_LIBLLVM_PATH") or next(iter(glob.glob("/usr/lib/*/libLLVM-19.so")), "")
+if LLVM:
+    os.environ["DRJIT_LIBLLVM_PATH"] = LLVM
+needs_llvm = pytest.mark.skipif(not LLVM, reason="needs the system package libllvm19")
+
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
 
 TORCH = """\
 import torch

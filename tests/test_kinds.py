@@ -286,6 +286,23 @@ CASES = [
         "hidden-cycle", ".grad", 2 * INPUT + 4_000, "torch.autograd.grad",
     ),
     Case(
+        "a module that stores its adjoint solution",
+        """
+        from torchdiffeq import odeint_adjoint
+        class Decay(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rate = nn.Parameter(torch.ones(10_000))
+            def forward(self, t, y):
+                return -self.rate * y
+        for step in range(20):
+            decay = Decay()
+            solution = odeint_adjoint(decay, torch.ones(10_000), torch.tensor([0.0, 1.0]), method="euler")
+            decay.last = solution[-1]  ## decay.last = solution[-1].detach()
+        """,
+        "hidden-cycle", ".func", 3 * 40_000, library="torchdiffeq", known="torchdiffeq-adjoint",
+    ),
+    Case(
         "NumPy buffers",
         """
         import numpy as np

@@ -267,6 +267,15 @@ def test_stop_on_leak_spares_a_graph_that_backward_will_use(workspace):
     assert (outcome.status, outcome.stdout, outcome.verdict) == (0, "finished\n", "clean")
 
 
+def test_a_copy_that_hangs_is_killed_and_owned_up_to(workspace):
+    source = "import time\nfrom unleak.watch import fork\nfork.isolate = lambda keep: time.sleep(999)" + LEAK.format(
+        steps=12
+    )
+    outcome = workspace.run(workspace.write(source, prelude=TORCH))
+    assert (outcome.status, outcome.verdict) == (0, "inconclusive")
+    assert "hung or died" in outcome.report["limits"][0]
+
+
 def test_a_file_as_windows_saves_it(workspace):
     source = "# -*- coding: utf-8 -*-\n" + TORCH + LEAK.format(steps=15).replace("kept", "größen")
     (workspace.folder / "mein café.py").write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())

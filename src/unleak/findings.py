@@ -31,6 +31,9 @@ class Kind(StrEnum):
     PINNED_BASE = "pinned-base"
     UNBOUNDED_CACHE = "unbounded-cache"
     STORED_EXCEPTION = "stored-exception"
+    KEPT_TAPE = "kept-tape"
+    PENDING_EXPRESSION = "pending-expression"
+    RECOMPILATION = "recompilation"
     WAITING_CYCLE = "waiting-cycle"
     HIDDEN_CYCLE = "hidden-cycle"
     STORED_DATA = "stored-data"
@@ -78,6 +81,7 @@ class Finding:
     devices: dict[str, int] = field(default_factory=dict)  # bytes per step on each device
     loop: Loop | None = None
     history: tuple[tuple[int, int], ...] = ()  # (step, bytes held)
+    known_leak: str | None = None  # its name in the table of library leaks
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,11 @@ class Case:
     in_tuple: bool = False  # the holder is a tuple of the values in question
 
     def spelled(self, form: str, otherwise: str) -> str:
-        return f"`{form.format(self.value)}`" if self.value else f"{otherwise} (`{form.format('')}`)"
+        return (
+            f"`{form.format(self.value)}`"
+            if self.value
+            else f"{otherwise} (`{form.format('' if form.startswith('{}') else '...')}`)"
+        )
 
     @property
     def without_graph(self) -> str:
@@ -55,7 +59,9 @@ def _sentence(opening: str, rest: str) -> str:
 
 
 def kept_graph(case: Case, saves_tensors: bool) -> Advice:
-    if case.no_grad:
+    if not case.dialect.no_grad:
+        what = f"each step's {case.dialect.graph}, with the arrays that no backward pass has released from it"
+    elif case.no_grad:
         what = "a graph that each step records and never uses" + (", with all that it saved" if saves_tensors else "")
     elif saves_tensors:
         what = "each step's autograd graph, and the tensors that backward has not released from it"
@@ -92,9 +98,39 @@ def growing_graph(case: Case, operations: frozenset[Operation]) -> Advice:
     else:
         how = f"carries {holder} into the next step together with its graph, so one graph spans every step"
         fix = f"cut the history between steps: {detached}."
-        if case.runs_backward:
+        if case.runs_backward and case.dialect.no_grad:
             fix += " Backward then needs no `retain_graph=True`."
     return Advice(how + ".", _sentence(case.no_grad, fix))
+
+
+def kept_expression(case: Case, dialect: Dialect) -> Advice:
+    return Advice(
+        f"{case.keeps} a value that was never evaluated. Its expression holds every array that it depends on.",
+        f"Evaluate it first, with `{dialect.evaluate.format(case.value or '...')}`.",
+    )
+
+
+def growing_expression(case: Case, dialect: Dialect) -> Advice:
+    return Advice(
+        f"computes `{case.holder}` from its old value but never evaluates it, so one expression spans every step "
+        "and holds every array that went into it.",
+        f"Evaluate it at each step: `{dialect.evaluate.format(case.holder)}`.",
+    )
+
+
+def kept_tape(case: Case) -> Advice:
+    record = case.dialect.graph
+    return Advice(
+        f"{case.keeps} each step's {record}, and with it every array that was saved for the backward pass.",
+        f"Use the {record} within its step, and keep only the gradients or numbers that you need.",
+    )
+
+
+def reused_tape(case: Case) -> Advice:
+    return Advice(
+        f"records on the same tape at every step, so `{case.holder}` keeps the arrays of all of them.",
+        "Make a new tape for each step.",
+    )
 
 
 def piled_hooks(case: Case) -> Advice:

@@ -13,7 +13,14 @@ _MOST_NESTS = 12
 _MOST_SUSPECTS = 12
 _MOST_FINDINGS = 6
 _LEAST_DATA_RATE = 1_024  # logging a few numbers at every step is no finding
-_ALWAYS_WRONG = (Kind.KEPT_GRAPH, Kind.GROWING_GRAPH, Kind.PILED_HOOKS, Kind.HIDDEN_CYCLE)
+_ALWAYS_WRONG = (
+    Kind.KEPT_GRAPH,
+    Kind.GROWING_GRAPH,
+    Kind.PENDING_EXPRESSION,
+    Kind.KEPT_TAPE,
+    Kind.PILED_HOOKS,
+    Kind.HIDDEN_CYCLE,
+)
 _LARGE = 100_000_000
 
 
@@ -71,7 +78,8 @@ class Assessment:
                 min(others, key=lambda key: (bool(self._findings(self._nests[key])), self._nests[key].importance))
             ]
         nest.growths = find_growth(nest.summaries)
-        return [growth for growth in nest.growths[:_MOST_SUSPECTS] if _needs_explaining(nest, growth)]
+        suspects = sorted(nest.growths, key=lambda growth: growth.is_stray)[:_MOST_SUSPECTS]
+        return [growth for growth in suspects if _needs_explaining(nest, growth)]
 
     def explained(self, moment: Moment, growth: Growth, draft: Draft) -> None:
         nest = self._nests[moment.nest]
@@ -87,8 +95,9 @@ class Assessment:
                 is_urgent = growth.trend.gain >= self.free_memory / 4
                 is_certain = growth.trend.steps >= enough_steps or is_urgent
                 if finding.severity is Severity.LEAK and is_certain and growth.key not in nest.announced:
+                    if _cause(finding) not in map(_cause, nest.announced.values()):
+                        fresh.append(finding)
                     nest.announced[growth.key] = finding
-                    fresh.append(finding)
         return fresh
 
     def report(self) -> Report | None:
@@ -115,16 +124,7 @@ class Assessment:
         return any(g.key not in nest.drafts and g.trend.rate >= _LEAST_DATA_RATE for nest, g in growths)
 
     def _findings(self, nest: _Nest) -> list[tuple[Growth, Finding]]:
-        pairs = [(growth, nest.drafts[growth.key]) for growth in nest.growths if growth.key in nest.drafts]
-        native = next((growth for growth, _ in pairs if growth.key == NATIVE), None)
-        visible = [
-            (growth, draft) for growth, draft in pairs if growth is not native and native and growth.loop == native.loop
-        ]
-        host = next((growth for growth, draft in visible if draft.hides_memory), None)
-        if native and (host or native.trend.rate < 0.5 * sum(growth.trend.rate for growth, _ in visible)):
-            # It belongs to a graph with opaque nodes, or is the allocator's overhead on what has been explained.
-            pairs = [(_plus(g, native) if g is host else g, draft) for g, draft in pairs if g is not native]
-        findings = [(growth, self._finish(nest, growth, draft)) for growth, draft in pairs]
+        findings = [(growth, self._finish(nest, growth, nest.drafts[growth.key])) for growth in _attributed(nest)]
         return [(g, f) for g, f in findings if f.kind in _ALWAYS_WRONG or f.bytes_per_step >= _LEAST_DATA_RATE]
 
     def _finish(self, nest: _Nest, growth: Growth, draft: Draft) -> Finding:
@@ -160,8 +160,24 @@ class Assessment:
         ]
 
 
+def _attributed(nest: _Nest) -> list[Growth]:
+    """The explained growths, with what only the meters show given to the one that probably holds it."""
+    explained = [growth for growth in nest.growths if growth.key in nest.drafts]
+    strays = [growth for growth in nest.growths if growth.is_stray]
+    if host := next((growth for growth in explained if nest.drafts[growth.key].absorbs_strays), None):
+        return [_plus(g, strays) if g is host else g for g in explained if not g.is_stray]
+    native = [growth for growth in strays if growth.key == NATIVE]
+    visible = [growth for growth in explained if growth.key != NATIVE]
+    if host := next((growth for growth in visible if nest.drafts[growth.key].hides_memory), None):
+        return [_plus(growth, native) if growth is host else growth for growth in visible]
+    is_overhead = native and native[0].trend.gain < 0.5 * sum(growth.trend.gain for growth in visible)
+    return visible if is_overhead else explained
+
+
 def _needs_explaining(nest: _Nest, growth: Growth) -> bool:
     """Once, and again when it has grown tenfold or had no line: a larger sample may show more."""
+    if growth.is_stray and any(draft.absorbs_strays for draft in nest.drafts.values()):
+        return False
     draft = nest.drafts.get(growth.key)
     if draft is None:
         return True
@@ -178,11 +194,15 @@ def _matters(nest: _Nest, main: _Nest, growth: Growth, finding: Finding) -> bool
     return is_major and not is_data
 
 
+def _cause(finding: Finding) -> object:
+    return finding.severity, finding.known_leak or finding.blame or finding.kind
+
+
 def _distinct(findings: list[Finding]) -> list[Finding]:
     """One finding for each cause, the gravest and largest first."""
     causes: dict[object, Finding] = {}
     for finding in sorted(findings, key=lambda f: (list(Severity).index(f.severity), -f.bytes_per_step)):
-        cause = (finding.severity, finding.blame or finding.kind)
+        cause = _cause(finding)
         first = causes.setdefault(cause, finding)
         if first is not finding and first.loop == finding.loop:
             devices = {d: first.devices.get(d, 0) + finding.devices.get(d, 0) for d in first.devices | finding.devices}
@@ -192,9 +212,10 @@ def _distinct(findings: list[Finding]) -> list[Finding]:
     return sorted(causes.values(), key=lambda f: (list(Severity).index(f.severity), -f.bytes_per_step))[:_MOST_FINDINGS]
 
 
-def _plus(growth: Growth, extra: Growth) -> Growth:
-    devices = growth.devices | {HOST: growth.devices[HOST] + round(extra.trend.rate)}
-    return replace(growth, trend=growth.trend._replace(rate=growth.trend.rate + extra.trend.rate), devices=devices)
+def _plus(growth: Growth, others: list[Growth]) -> Growth:
+    extra = sum(other.trend.rate for other in others if other.loop == growth.loop)
+    devices = growth.devices | {HOST: growth.devices[HOST] + round(extra)}
+    return replace(growth, trend=growth.trend._replace(rate=growth.trend.rate + extra), devices=devices)
 
 
 def _pace(items_per_step: float, unit: str) -> str:

@@ -9,9 +9,21 @@ from typing import final
 
 from unleak.diagnosis import source
 from unleak.diagnosis.journal import Journal, Line, Origins
-from unleak.diagnosis.statements import Into, Statement, Statements, Store, arguments, first_name, leaves, member, quote
+from unleak.diagnosis.statements import (
+    Into,
+    Statement,
+    Statements,
+    Store,
+    arguments,
+    first_name,
+    last_name,
+    leaves,
+    member,
+    quote,
+)
 from unleak.findings import Location
 from unleak.heap import passive
+from unleak.heap.authors import Author
 from unleak.heap.python_shapes import CAPTURED, LOCAL
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import ITEM, KEY, Role, attribute_label
@@ -102,6 +114,15 @@ class Blamer:
         stores = (self.for_reference(step, [array]) for step in reversed(route[-2:]))
         return next(filter(None, stores), origin)
 
+    def feeds_itself(self, route: list[Step]) -> bool:
+        """Whether the line that updates the value at the end of `route` also reads it."""
+        blame = self.for_update(route)
+        if blame is None or blame.run is None:
+            return False
+        name, parts = next(filter(None, map(name_of, reversed(route))), None), blame.run.statement.parts
+        mentions = sum(isinstance(part, ast.Name | ast.Attribute) and last_name(part) == name for part in parts)
+        return mentions > 1 or isinstance(parts[0], ast.AugAssign)
+
     def for_handover(self, values: list[object]) -> Blame | None:
         """The last line that passed one of `values` to a call, or else the line that made it."""
         return self._handover(values) or next(filter(None, map(self.origin, values)), None)
@@ -119,8 +140,11 @@ class Blamer:
         return Blame(line.location, line.order, run)
 
     def made_at(self, obj: object) -> Location | None:
-        line = self._origins.line(self._heap.shape(obj).birth(obj))
-        return line and line.location
+        shape = self._heap.shape(obj)
+        if line := self._origins.line(shape.birth(obj)):
+            return line.location
+        sites = (site for site in shape.call_sites(obj) if self._heap.authors.of_code(site[0], {}) is Author.USER)
+        return next((source.locate(*site) for site in sites), None)
 
     def name_for(self, blame: Blame, way: list[Step]) -> str | None:
         """How the blamed line writes the object at the end of `way`, which leads into what the line stores."""

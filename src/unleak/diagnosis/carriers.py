@@ -7,6 +7,7 @@ carrier is the one whose counterpart in the step before was used by this step.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from unleak.diagnosis.blame import Blamer
 from unleak.diagnosis.journal import Origins
 from unleak.heap.shape import Operation, Role
 from unleak.heap.walk import Heap, Site
@@ -14,21 +15,24 @@ from unleak.heap.walk import Heap, Site
 
 class Carrier(NamedTuple):
     array: object
+    node: object
     operations: frozenset[Operation]  # of the nodes between its old value and its new one
 
 
-def find_carrier(heap: Heap, graph: Site, origins: Origins, marks: Sequence[int]) -> Carrier:
+def find_carrier(heap: Heap, graph: Site, blamer: Blamer, origins: Origins, marks: Sequence[int]) -> Carrier:
     """`marks` are the readings of the framework's clock at the last three ends of a step."""
-    newest = max(graph.objects, key=lambda node: _birth(heap, node))
-    holder = newest
-    while heap.shape(holder).role is Role.NODE:
-        holder = heap.holder(holder)
-    fallback = Carrier(holder, frozenset([heap.shape(newest).operation(newest)]))
-    if len(marks) < 3:
-        return fallback
-
-    before, start, end = marks[-3:]
+    entry = max(graph.objects, key=lambda node: _birth(heap, node))
+    while heap.shape(holder := heap.holder(entry)).role is Role.NODE:
+        entry = holder
     members = {id(node) for node in graph.objects}
+    if _birth(heap, entry) < 0 or len(marks) < 3:
+        # Without a clock, the carrier is the array that the program computes from itself.
+        results = [(array, node) for array, node in _visible_results(heap, -1) if id(node) in members]
+        carriers = (pair for pair in results if blamer.feeds_itself(heap.route(pair[0])))
+        return Carrier(*next(carriers, (holder, entry)), frozenset([Operation.OTHER]))
+
+    fallback = Carrier(holder, entry, frozenset([heap.shape(entry).operation(entry)]))
+    before, start, end = marks[-3:]
     recent = [node for node in heap.nodes if _birth(heap, node) >= start]
     carried = {id(c): c for node in recent for c in _children(heap, node) if before <= _birth(heap, c) < start}
     ranked = []
@@ -38,7 +42,7 @@ def find_carrier(heap: Heap, graph: Site, origins: Origins, marks: Sequence[int]
             if id(old) in members and type(old) is type(node) and origins.line(old_birth) is origins.line(birth):
                 operations = _operations_between(heap, recent, old, node)
                 rank = (bool(operations), end - birth == start - old_birth, array is holder)
-                ranked.append((rank, Carrier(array, operations or fallback.operations)))
+                ranked.append((rank, Carrier(array, node, operations or fallback.operations)))
     return max(ranked, key=lambda pair: pair[0])[1] if ranked else fallback
 
 

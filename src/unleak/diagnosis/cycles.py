@@ -6,6 +6,7 @@ from types import MethodType
 from unleak.diagnosis import advice
 from unleak.diagnosis.blame import Blame, Blamer
 from unleak.diagnosis.chains import Chains
+from unleak.diagnosis.recognise import recognise
 from unleak.findings import Finding, Kind, Severity
 from unleak.heap.python_shapes import CAPTURED
 from unleak.heap.shape import Cure, Role
@@ -19,7 +20,7 @@ def explain_cycle(heap: Heap, blamer: Blamer, references: list[Step], is_hidden:
     index, blame = _closing(heap, blamer, loop)
     loop = loop[index:] + loop[:index]
     words = advice.cycle(_cure(heap, loop, blame), blame and blame.quoted, is_hidden)
-    return Finding(
+    finding = Finding(
         Severity.LEAK,
         Kind.HIDDEN_CYCLE if is_hidden else Kind.WAITING_CYCLE,
         *words,
@@ -27,6 +28,7 @@ def explain_cycle(heap: Heap, blamer: Blamer, references: list[Step], is_hidden:
         chain=tuple(Chains(heap, blamer.made_at).around(loop)),
         cycle=True,
     )
+    return recognise(finding, heap, loop, blamer)
 
 
 def _shortest_loop(heap: Heap, references: list[Step], is_hidden: bool) -> list[Step]:

@@ -43,6 +43,7 @@ class Growth:
     devices: dict[str, int] = field(default_factory=dict)  # bytes per step
     history: tuple[tuple[int, int], ...] = ()
     outlives_loop: bool = True  # the loop is outermost, or the growth went on across two passes of it
+    is_stray: bool = False  # none of the program's roots leads to it
 
 
 @final
@@ -152,8 +153,9 @@ class Series:
             gain = points[-1].value - points[counting.start].value
             trend = counting._replace(rate=gain / counting.steps, gain=gain)
         root = self._latest([key, *self._ancestors(self._latest(key))][-1])
-        is_stray = root.label == Anchor.ELSEWHERE.name and not is_graph  # the libraries' own bookkeeping, mostly
-        if trend is None or trend.rate < (_LEAST_STRAY_RATE if is_stray else _LEAST_RATE):
+        is_stray = root.label == Anchor.ELSEWHERE.name
+        # Slow strays are the libraries' own bookkeeping.
+        if trend is None or trend.rate < (_LEAST_STRAY_RATE if is_stray and not is_graph else _LEAST_RATE):
             return
         first, last = summaries[trend.start], max(summaries, key=size)
         passes = [s.moment.loops[self.state.parent or self.loop].iterations for s in (first, summaries[-1])]
@@ -167,6 +169,7 @@ class Series:
             _devices(first, last, items or members, trend),
             tuple((int(point.step), int(point.value)) for point in points),
             passes[1] > passes[0],
+            is_stray,
         )
 
     def _unexplained(self) -> Iterator[Growth]:
@@ -181,7 +184,9 @@ class Series:
             recent = zip(points[-ENOUGH_RISES - 1 :], points[-ENOUGH_RISES:], strict=False)
             if all(b.value - a.value >= 0.3 * trend.rate * (b.step - a.step) for a, b in recent):
                 history = tuple((int(p.step), int(p.value - points[trend.start].value)) for p in points[trend.start :])
-                yield Growth(NATIVE, (), self.loop, trend, devices={HOST: round(trend.rate)}, history=history)
+                yield Growth(
+                    NATIVE, (), self.loop, trend, devices={HOST: round(trend.rate)}, history=history, is_stray=True
+                )
                 return
 
 

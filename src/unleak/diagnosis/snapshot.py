@@ -72,7 +72,9 @@ class Snapshot:
     def __init__(self, readers: Readers, young: list[object], paused: list[FrameType], running: list[FrameType]):
         self._readers = readers
         self.heap = readers.new_heap()
-        self.heap.walk(program_roots(AUTHORS, paused, running))
+        readers.meet(young)
+        self.heap.meet(young)
+        self.heap.walk([*program_roots(AUTHORS, paused, running), readers.roots()])
         self._programs_own = self.heap.mark()
         self.orphans = Orphans(self.heap, young)
         self.heap.walk([root] for root in self.orphans.roots())

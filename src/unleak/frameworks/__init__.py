@@ -4,21 +4,29 @@ import contextlib
 from collections.abc import Callable, Iterator
 from types import CodeType
 
+from unleak.frameworks.drjit import DrJit
+from unleak.frameworks.jax import Jax
 from unleak.frameworks.numpy_arrays import NumPy
 from unleak.frameworks.pytorch import PyTorch
 from unleak.frameworks.reader import Activity, Reader
+from unleak.frameworks.warp import Warp
 from unleak.heap.authors import Authors
+from unleak.heap.roots import Root
 from unleak.heap.shape import Shape
 from unleak.heap.walk import Heap
 
-READERS: tuple[type[Reader], ...] = (PyTorch, NumPy)
-FRAMEWORK_PACKAGES = frozenset(reader.module for reader in READERS)
+READERS: tuple[type[Reader], ...] = (PyTorch, Warp, DrJit, Jax, NumPy)
+FRAMEWORK_PACKAGES = frozenset(name for reader in READERS for name in (reader.module, *reader.companions))
 AUTHORS = Authors(FRAMEWORK_PACKAGES)
 SUPPORTED = tuple(reader.title for reader in READERS if reader.differentiates)
 
 
 def in_use() -> bool:
     return any(reader.differentiates and reader.is_loaded() for reader in READERS)
+
+
+def is_lazy() -> bool:
+    return any(reader.is_lazy and reader.is_loaded() for reader in READERS)
 
 
 def activity(module: str, code: CodeType) -> Activity | None:
@@ -39,6 +47,13 @@ class Readers:
     @property
     def limits(self) -> set[str]:
         return {limit for reader in self._readers for limit in reader.limits}
+
+    def meet(self, young: list[object]) -> None:
+        for reader in self._readers:
+            reader.meet(young)
+
+    def roots(self) -> list[Root]:
+        return [root for reader in self._readers for root in reader.roots(AUTHORS)]
 
     def new_heap(self) -> Heap:
         self._heaps.append(Heap(AUTHORS, self._shape))

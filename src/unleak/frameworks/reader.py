@@ -9,6 +9,8 @@ from types import CodeType
 from typing import Any
 
 from unleak.heap import passive
+from unleak.heap.authors import Authors
+from unleak.heap.roots import Root
 from unleak.heap.shape import Shape
 from unleak.heap.walk import Heap
 
@@ -25,7 +27,9 @@ class Reader:
 
     module: str
     title: str
+    companions: tuple[str, ...] = ()  # other packages that count as part of it
     differentiates = True
+    is_lazy = False  # a step can take next to no time or memory, and still leak
     activities: tuple[tuple[str, str, Activity], ...] = ()  # (module, function, what a call to it means)
 
     def __init__(self) -> None:
@@ -45,6 +49,13 @@ class Reader:
     def shape(self, cls: type) -> Shape | None:
         """How to look into `cls`, if it is one of the framework's."""
         raise NotImplementedError
+
+    def meet(self, young: list[object]) -> None:
+        """Before a walk: the objects made since the first snapshot, some of which only native code holds."""
+
+    def roots(self, authors: Authors) -> list[Root]:
+        """What the framework holds for the program out of Python's sight."""
+        return []
 
     def reading(self) -> AbstractContextManager[object]:
         """A context in which looking at the framework's objects runs none of the user's code."""

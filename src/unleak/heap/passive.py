@@ -5,6 +5,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType
 from typing import Any
 
 _MANAGED_DICT = 1 << 4
@@ -53,3 +54,7 @@ def attributes(obj: object) -> dict[str, Any]:
 def at(address: int) -> object:
     """The object with this id, which the caller knows to be alive."""
     return ctypes.cast(address, ctypes.py_object).value
+
+
+def function_name(obj: object) -> str | None:
+    return obj.__name__ if type(obj) is FunctionType else None

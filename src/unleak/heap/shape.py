@@ -9,6 +9,7 @@ from enum import Enum, auto
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
+from unleak.findings import Finding
 from unleak.heap import passive
 
 Edge = tuple[str, object]
@@ -16,6 +17,7 @@ Edge = tuple[str, object]
 ITEM = "[*]"
 KEY = "<key>"
 INTERNAL = "<internal>"
+LOAN = "memory of"
 HOST = "cpu"
 GC_HEADER = 16
 
@@ -25,6 +27,7 @@ class Role(Enum):
     CONTAINER = auto()
     ARRAY = auto()  # shows all or part of a buffer
     NODE = auto()  # of a graph that a framework recorded
+    TAPE = auto()  # a record for backward that the program holds as an object
     FRAME = auto()
     CACHE = auto()
     ROOT = auto()
@@ -62,6 +65,8 @@ class Dialect:
     number: str = "{}.item()"
     copy: str = "{}.copy()"
     no_grad: str = ""
+    evaluate: str = ""  # only for a graph of work that has yet to be done
+    graph: str = "autograd graph"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -115,6 +120,10 @@ class Shape:
     def buffer(self, obj: Any) -> Buffer | None:
         return None
 
+    def lent_at(self, obj: Any) -> tuple[str, int] | None:
+        """The device and address of the data, if another framework may be keeping the object alive to use it."""
+        return None
+
     def shown(self, obj: Any) -> int:
         """For an array, the bytes of its own elements. A view shows fewer than it holds."""
         return 0
@@ -133,6 +142,10 @@ class Shape:
         """The reading of the framework's clock when the object was made."""
         return None
 
+    def call_sites(self, obj: Any) -> Iterable[tuple[str, int]]:
+        """The files and lines of the calls that made the object, innermost first, if the framework notes them."""
+        return ()
+
     def operation(self, obj: Any) -> Operation:
         return Operation.OTHER
 
@@ -150,6 +163,10 @@ class Shape:
 
     def cure(self, obj: Any, label: str) -> "Cure | None":
         """How to break a cycle at this edge, where the framework has its own way."""
+        return None
+
+    def diagnose(self, obj: Any) -> Finding | None:
+        """For a holder that only its framework can explain. It is then also charged with what the meters show."""
         return None
 
     def describe(self, obj: Any) -> str:

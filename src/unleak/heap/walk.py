@@ -1,6 +1,6 @@
 """Walks the heap and files every object under the path that first reached it."""
 
-import bisect
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,9 +9,10 @@ from typing import NamedTuple, final
 
 from unleak.heap import passive
 from unleak.heap.authors import Author, Authors
+from unleak.heap.buffers import Ledger
 from unleak.heap.python_shapes import all_edges, python_shape
 from unleak.heap.roots import Root, RootShape, module_namespaces
-from unleak.heap.shape import HOST, INTERNAL, Buffer, Edge, Opaque, Role, Shape, named_edges
+from unleak.heap.shape import INTERNAL, LOAN, Buffer, Edge, Opaque, Role, Shape, named_edges
 
 # Numbers and short strings get no path of their own. Their bytes go to whatever holds them.
 _NUMBER_SIZES = {id(int): 32, id(float): 24, id(complex): 32, id(bool): 0, id(type(None)): 0}
@@ -68,8 +69,8 @@ class Heap:
         self._namespaces: list[object] = []
         self._queue: deque[tuple[Site, list[object]]] = deque()
         self._graphs: dict[tuple[Site, str], list[tuple[object, object]]] = {}
-        self._owned: dict[tuple[str, int], int] = {}
-        self._borrowed: list[tuple[Site, Buffer]] = []
+        self._ledger = Ledger()
+        self._borrowed: list[tuple[Site, object, Buffer]] = []
 
     def __contains__(self, obj: object) -> bool:
         return id(obj) in self._holders
@@ -108,11 +109,20 @@ class Heap:
 
     def edges(self, obj: object) -> list[Edge]:
         try:
-            return all_edges(self.shape(obj), obj)
+            shape = self.shape(obj)
+            loans = [(LOAN, lender) for lender in self._ledger.lenders(shape, shape.buffer(obj))]
+            return all_edges(shape, obj) + loans
         except Exception as error:  # an object that cannot be read is a leaf
             if self.authors.program_frames(error):
                 raise
             return []
+
+    def meet(self, young: Iterable[object]) -> None:
+        """Before a walk: note the arrays that only another framework's use of their memory may keep alive."""
+        for obj in young:
+            if (shape := self.shape(obj)).role is Role.ARRAY:
+                with contextlib.suppress(RuntimeError, KeyError):  # it has no data
+                    self._ledger.offer(shape, obj)
 
     def walk(self, tiers: Iterable[list[Root]]) -> None:
         """Add what the roots reach. Graphs come last: what Python code can see is never blamed on a graph."""
@@ -122,13 +132,20 @@ class Heap:
                 self._holders[id(root)] = None
                 self._queue.append((site, [root]))
             self._drain()
-        while self._graphs:
+        loans = 0
+        while self._graphs or loans < len(self._borrowed):
             entries = sorted(self._graphs.items(), key=lambda entry: self._claim_order(entry[1]))
             self._graphs = {}
             for (site, label), pairs in entries:
                 self._walk_graph(site, label, pairs)
             self._drain()
-        self._settle_borrowed()
+            if not self._graphs:
+                pending, loans = self._borrowed[loans:], len(self._borrowed)
+                self._follow_loans(pending)
+        self._ledger.seal()
+        for site, _, buffer in self._borrowed:
+            self._claim(site, buffer)
+        self._borrowed.clear()
 
     def route(self, obj: object) -> list[Step]:
         """The references from a root to `obj`."""
@@ -193,7 +210,7 @@ class Heap:
         if buffer is None:
             return
         if buffer.borrowed:
-            self._borrowed.append((site, buffer))
+            self._borrowed.append((site, obj, buffer))
         else:
             self._claim(site, buffer)
 
@@ -240,19 +257,17 @@ class Heap:
         return site
 
     def _claim(self, site: Site, buffer: Buffer) -> None:
-        if (buffer.device, buffer.address) not in self._owned:
-            self._owned[buffer.device, buffer.address] = buffer.nbytes
+        if self._ledger.claim(buffer):
             site.buffers[buffer.device] = site.buffers.get(buffer.device, 0) + buffer.nbytes
 
-    def _settle_borrowed(self) -> None:
-        """A borrowed buffer counts only if the walk never met its owner."""
-        starts = sorted(self._owned)
-        for site, buffer in self._borrowed:
-            index = bisect.bisect_right(starts, (buffer.device, buffer.address))
-            device, start = starts[index - 1] if index else (HOST, 0)
-            if device != buffer.device or buffer.address >= start + self._owned.get((device, start), 0):
-                self._claim(site, buffer)
-        self._borrowed.clear()
+    def _follow_loans(self, borrowed: list[tuple[Site, object, Buffer]]) -> None:
+        found: dict[Site, _Found] = {}
+        for site, obj, buffer in borrowed:
+            loans = [(LOAN, lender) for lender in self._ledger.lenders(self.shape(obj), buffer)]
+            self._follow(site, obj, loans, found.setdefault(site, {}), None)
+        for site, lenders in found.items():
+            self._enqueue(site, lenders)
+        self._drain()
 
 
 def _repetition(parent: Site, label: str, name: str) -> Site | None:

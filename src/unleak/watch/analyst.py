@@ -22,14 +22,18 @@ from unleak.watch import channel
 from unleak.watch.camera import describe_failure
 from unleak.watch.channel import SnapshotTaken, Status, Stream
 
-_STALL_SECONDS = 3.0
+_STALL_SECONDS = 0.6
 _DEADLINE_SECONDS = 120.0
 _ENOUGH_STEPS = 12
 _ALL_CHILDREN = 0x40000000  # __WALL: a copy sends no signal when it ends
 
 
 class _LostSnapshot(Exception):
-    pass
+    """The copy hung or died. That happens now and then, when another thread held a lock at the fork."""
+
+
+class _FailedSnapshot(Exception):
+    """The copy met an error, and described it."""
 
 
 class Analyst:
@@ -39,6 +43,7 @@ class Analyst:
         self._assessment = Assessment()
         self._status = Status()
         self._failures: deque[str] = deque(maxlen=3)
+        self._judged = self._lost = 0
         self._is_hurried = False
         self._thread = threading.Thread(target=self._serve, daemon=True)
 
@@ -60,6 +65,8 @@ class Analyst:
         self._thread.join()
         self._ours.close()
         self.agent_end.close()
+        if self._lost > self._judged / 4:
+            self._failures.append(f"{self._lost} of {self._lost + self._judged} copies of the process hung or died.")
         limits = (*self._status.limits, *dict.fromkeys(f"A snapshot failed: {text}" for text in self._failures))
         report = self._assessment.report() or self._without_snapshots()
         if report.verdict is Verdict.CLEAN and self._assessment.unexplained():
@@ -100,11 +107,15 @@ class Analyst:
         try:
             if not self._is_hurried:
                 self._judge(taken, stream)
+                self._judged += 1
             self.tell(channel.JUDGED_GROWING if self._assessment.has_growth else channel.JUDGED_FLAT)
             for finding in self._assessment.newly_certain():
                 self._on_leak(finding)
         except Exception as error:  # the next snapshot may do better
-            self._failures.append(str(error) if type(error) is _LostSnapshot else describe_failure(error))
+            if type(error) is _LostSnapshot:
+                self._lost += 1
+            else:
+                self._failures.append(str(error) if type(error) is _FailedSnapshot else describe_failure(error))
             self.tell(channel.JUDGED_FLAT)
         finally:
             stream.connection.close()
@@ -133,13 +144,13 @@ class Analyst:
             if taken.pid is not None:
                 copy = psutil.Process(taken.pid)
                 before, used = used, sum(copy.cpu_times()[:2])
-                is_stuck = used == before and copy.status() != psutil.STATUS_RUNNING
+                is_stuck = used == before and copy.status() in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE)
                 if is_stuck or waited > _DEADLINE_SECONDS or self._is_hurried:
-                    raise _LostSnapshot("the copy of the process did not answer in time.")
+                    raise _LostSnapshot
         try:
             message = stream.receive()
         except (EOFError, OSError):
-            raise _LostSnapshot("the copy of the process died.") from None
+            raise _LostSnapshot from None
         if isinstance(message, str):
-            raise _LostSnapshot(message)
+            raise _FailedSnapshot(message)
         return message

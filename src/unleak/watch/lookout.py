@@ -73,10 +73,10 @@ class Lookout:
         self._first_closed = self._first_closed or closed_at
         age = now - self._first_closed
         growth = max(self._peaks[0] - self._marks[0], self._peaks[1] - self._marks[1] - _LEAST_RESIDENT_GROWTH)
-        is_rested = now - closed_at >= min(age / 3, _LONGEST_REST) and now - closed_at >= 1.0
+        is_rested = now - closed_at >= min((now - self._started) / 3, _LONGEST_REST)
         is_affordable = is_rested and spent <= 1.0 + _ALLOWANCE * (now - self._started)
         has_levelled = self._last_opened <= self._last_rise + 0.05 and now - self._last_rise > max(0.15, age / 10)
-        if growth >= self._threshold:
+        if growth >= self._threshold and (is_rested or not self.expects_growth):
             self._threshold = 2 * growth  # so that these, which ignore the allowance, stay few
         elif not ((is_affordable and growth >= _LEAST_GROWTH) or (self.expects_growth and has_levelled)):
             return False

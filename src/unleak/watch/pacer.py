@@ -4,6 +4,7 @@ import threading
 import time
 from typing import Protocol
 
+from unleak import frameworks
 from unleak.diagnosis.snapshot import Moment
 from unleak.watch.loops import Loop, Progress
 from unleak.watch.meters import Meters
@@ -68,7 +69,8 @@ class Pacer:
 
     def is_idle(self, loop: Loop) -> bool:
         """Whether the loop neither computes nor allocates, like one that reads options or fills a small list."""
-        if _work(loop.first, loop.latest) or loop.period >= _IDLE_PERIOD:
+        is_lazy = loop.parent is None and loop.span.header != loop.span.end and frameworks.is_lazy()
+        if _work(loop.first, loop.latest) or loop.period >= _IDLE_PERIOD or is_lazy:
             return False
         return len(loop.levels) < 2 or loop.levels[-1] - loop.levels[-2] < _IDLE_BYTES * (loop.seen // 3 + 1)
 

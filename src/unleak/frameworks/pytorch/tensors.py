@@ -80,6 +80,11 @@ class Tensor(Shape):
     def shown(self, obj: Any) -> int:
         return sum(self._base.numel(part) * self._base.element_size(part) for part in self._parts(obj))
 
+    def lent_at(self, obj: Any) -> tuple[str, int] | None:
+        if self._is_dense(obj) and self._base._use_count(obj) > 1:
+            return str(self._get(obj, "device")), self._base.data_ptr(obj)
+        return None
+
     def is_scalar(self, obj: Any) -> bool:
         return self._is_dense(obj) and self._base.numel(obj) == 1
 

@@ -1,0 +1,110 @@
+"""Leaks that are a library's doing, and the way around each."""
+
+import re
+import sys
+from dataclasses import dataclass
+
+from unleak.findings import Kind
+from unleak.heap import passive
+
+
+@dataclass(frozen=True)
+class KnownLeak:
+    """`path` is matched against the chain, written as `Class label Class label …`, and `call` against the
+    qualified names of the library functions that the program's lines have called. The first row that matches wins.
+    """
+
+    name: str
+    library: str
+    path: str
+    explanation: str
+    fix: str
+    call: str = ""
+    versions: tuple[str, str] = ("0", "9999")
+    kind: Kind | None = None  # where the walk cannot see enough to tell
+
+    def affects_loaded_version(self) -> bool:
+        module = passive.attributes(sys.modules.get(self.library))
+        version = module.get("__version__") or passive.attributes(module.get("config")).get("version")
+        oldest, newest = self.versions
+        return type(version) is str and _release(oldest) <= _release(version) <= _release(newest)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+_WRAP = (
+    "PyTorch record a graph even under `dr.suspend_grad()`, and the Dr.Jit result pins that graph "
+    "with all its activations."
+)
+_WRAP_FIX = "Put `@torch.no_grad()` under the `{}` decorator when you need no gradient, or store a plain number."
+_NEW_TAPE = "Make a new tape for each step: `with wp.Tape() as tape:`."
+
+KNOWN_LEAKS = (
+    KnownLeak(
+        "drjit-wrap",
+        "drjit",
+        r"Stored memory of Tensor \.grad_fn",
+        f"keeps a result of `dr.wrap`, which makes {_WRAP}",
+        _WRAP_FIX.format("@dr.wrap"),
+        call=r"WrapADOp\.eval",
+        versions=("1.0.0", "1.5.0"),
+    ),
+    KnownLeak(
+        "drjit-wrap-cycle",
+        "drjit",
+        r"^cycle .*WrapADOp",
+        "calls a `dr.wrap` function. Each call leaves a reference cycle that holds its inputs, its result and "
+        "PyTorch's graph until Python's collector runs.",
+        "Call `gc.collect(0)` after each step.",
+        call=r"WrapADOp\.eval",
+        versions=("1.0.0", "1.5.0"),
+    ),
+    KnownLeak(
+        "drjit-wrap-ad",
+        "drjit",
+        r"^native",
+        f"calls a `dr.wrap_ad` function whose result is kept. `wrap_ad` makes {_WRAP}",
+        _WRAP_FIX.format("@dr.wrap_ad"),
+        call=r"wrap_ad\..*\.eval",
+        versions=("0.4.0", "0.4.6"),
+        kind=Kind.KEPT_GRAPH,
+    ),
+    KnownLeak(
+        "warp-tape-reset",
+        "warp",
+        r"Tape \.gradients",
+        "adds this step's arrays to a tape that is reused. `Tape.reset()` forgets the launches but not "
+        "`Tape.gradients`, which keeps every array with its gradient.",
+        f"{_NEW_TAPE} Or allocate the arrays once, outside the loop.",
+        call=r"Tape\.reset",
+    ),
+    KnownLeak(
+        "warp-tape-zero",
+        "warp",
+        r"Tape \.(launches|gradients)",
+        "records on a tape that is reused. `Tape.zero()` only sets gradients to zero: the tape keeps every launch, "
+        "array and gradient, and backward replays them all.",
+        _NEW_TAPE,
+        call=r"Tape\.zero",
+    ),
+    KnownLeak(
+        "warp-from-torch",
+        "warp",
+        r"^native",
+        "calls `wp.from_torch` on a tensor that requires grad. This Warp version then allocates gradient buffers "
+        "that no object owns, and never frees them.",
+        "Upgrade to Warp 0.10.1 or later, or pass `tensor.detach()`.",
+        call=r"from_torch",
+        versions=("0.9.0", "0.9.0"),
+    ),
+    KnownLeak(
+        "torchdiffeq-adjoint",
+        "torchdiffeq",
+        r"^cycle .*OdeintAdjointMethodBackward \.func",
+        "stores a solution of `odeint_adjoint` on the module that was solved, and the solution's `ctx` holds that "
+        "module. Once the solution is indexed or is a tuple, Python's collector cannot see the cycle.",
+        "Store the solution detached, or keep it outside the module.",
+    ),
+)

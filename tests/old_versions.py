@@ -1,0 +1,49 @@
+"""Leaks in framework versions that the readers do not understand. `make test-old` runs this in its own environment."""
+
+import pytest
+from conftest import needs_llvm
+
+WRAP_AD = """
+import drjit as dr, torch
+from drjit.llvm.ad import TensorXf
+@dr.wrap_ad(source="drjit", target="torch")
+{decorator}
+def score(image):
+    return image.exp().exp().mean()
+image, scores = TensorXf(torch.rand(512, 512)), []
+for step in range(30):
+    with dr.suspend_grad():
+        scores.append(score(image))
+"""
+
+FROM_TORCH = """
+import torch, warp as wp
+wp.init()
+for step in range(30):
+    tensor = torch.rand(512, 512, requires_grad={tracked})
+    array = wp.from_torch(tensor)
+"""
+
+
+@needs_llvm
+@pytest.mark.parametrize("decorator", ["", "@torch.no_grad()"])
+def test_drjit_0_4_6(workspace, decorator):
+    outcome = workspace.run(workspace.write(WRAP_AD.format(decorator=decorator)))
+    print(outcome.stderr)
+    assert "does not show what its arrays hold" in " ".join(outcome.report["limits"])
+    assert (outcome.verdict == "leak") == (not decorator)
+    if not decorator:
+        assert outcome.finding["known_leak"] == "drjit-wrap-ad"
+        assert outcome.finding["bytes_per_step"] == pytest.approx(2 * 512 * 512 * 4, rel=0.1)
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+def test_warp_0_9_0(workspace, tracked):
+    outcome = workspace.run(workspace.write(FROM_TORCH.format(tracked=tracked)))
+    print(outcome.stderr)
+    assert "does not say which array owns its memory" in " ".join(outcome.report["limits"])
+    assert outcome.verdict == ("leak" if tracked else "clean")
+    if tracked:
+        assert outcome.finding["known_leak"] == "warp-from-torch"
+        assert outcome.finding["blame"]["source"] == "array = wp.from_torch(tensor)"
+        assert outcome.finding["bytes_per_step"] == pytest.approx(2 * 512 * 512 * 4, rel=0.1)
