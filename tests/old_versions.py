@@ -7,9 +7,9 @@ WRAP_AD = """
 import drjit as dr, torch
 from drjit.llvm.ad import TensorXf
 @dr.wrap_ad(source="drjit", target="torch")
-{decorator}
 def score(image):
-    return image.exp().exp().mean()
+    with torch.set_grad_enabled({tracked}):
+        return image.exp().exp().mean()
 image, scores = TensorXf(torch.rand(512, 512)), []
 for step in range(30):
     with dr.suspend_grad():
@@ -26,13 +26,13 @@ for step in range(30):
 
 
 @needs_llvm
-@pytest.mark.parametrize("decorator", ["", "@torch.no_grad()"])
-def test_drjit_0_4_6(workspace, decorator):
-    outcome = workspace.run(workspace.write(WRAP_AD.format(decorator=decorator)))
+@pytest.mark.parametrize("tracked", [True, False])
+def test_drjit_0_4_6(workspace, tracked):
+    outcome = workspace.run(workspace.write(WRAP_AD.format(tracked=tracked)))
     print(outcome.stderr)
     assert "does not show what its arrays hold" in " ".join(outcome.report["limits"])
-    assert (outcome.verdict == "leak") == (not decorator)
-    if not decorator:
+    assert (outcome.verdict == "leak") == tracked
+    if tracked:
         assert outcome.finding["known_leak"] == "drjit-wrap-ad"
         assert outcome.finding["bytes_per_step"] == pytest.approx(2 * 512 * 512 * 4, rel=0.1)
 
@@ -46,4 +46,4 @@ def test_warp_0_9_0(workspace, tracked):
     if tracked:
         assert outcome.finding["known_leak"] == "warp-from-torch"
         assert outcome.finding["blame"]["source"] == "array = wp.from_torch(tensor)"
-        assert outcome.finding["bytes_per_step"] == pytest.approx(2 * 512 * 512 * 4, rel=0.1)
+        assert outcome.finding["bytes_per_step"] == pytest.approx(512 * 512 * 4, rel=0.1)

@@ -38,7 +38,7 @@ _WRAP = (
     "PyTorch record a graph even under `dr.suspend_grad()`, and the Dr.Jit result pins that graph "
     "with all its activations."
 )
-_WRAP_FIX = "Put `@torch.no_grad()` under the `{}` decorator when you need no gradient, or store a plain number."
+_WRAP_FIX = "When you need no gradient, put the wrapped function's body under `torch.no_grad()`. Or store a plain number."
 _NEW_TAPE = "Make a new tape for each step: `with wp.Tape() as tape:`."
 
 KNOWN_LEAKS = (
@@ -47,7 +47,7 @@ KNOWN_LEAKS = (
         "drjit",
         r"Stored memory of Tensor \.grad_fn",
         f"keeps a result of `dr.wrap`, which makes {_WRAP}",
-        _WRAP_FIX.format("@dr.wrap"),
+        _WRAP_FIX,
         call=r"WrapADOp\.eval",
         versions=("1.0.0", "1.5.0"),
     ),
@@ -66,7 +66,7 @@ KNOWN_LEAKS = (
         "drjit",
         r"^native",
         f"calls a `dr.wrap_ad` function whose result is kept. `wrap_ad` makes {_WRAP}",
-        _WRAP_FIX.format("@dr.wrap_ad"),
+        _WRAP_FIX,
         call=r"wrap_ad\..*\.eval",
         versions=("0.4.0", "0.4.6"),
         kind=Kind.KEPT_GRAPH,
@@ -93,8 +93,8 @@ KNOWN_LEAKS = (
         "warp-from-torch",
         "warp",
         r"^native",
-        "calls `wp.from_torch` on a tensor that requires grad. This Warp version then allocates gradient buffers "
-        "that no object owns, and never frees them.",
+        "calls `wp.from_torch` on a tensor that requires grad. This Warp version then allocates a gradient buffer "
+        "that no object owns, and never frees it.",
         "Upgrade to Warp 0.10.1 or later, or pass `tensor.detach()`.",
         call=r"from_torch",
         versions=("0.9.0", "0.9.0"),
