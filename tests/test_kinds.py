@@ -1,5 +1,6 @@
 """Each kind of leak in PyTorch, beside its healthy twin."""
 
+import pytest
 from cases import Case, each
 
 INPUT, HIDDEN, OUTPUT = 128 * 64 * 4, 128 * 256 * 4, 128 * 8 * 4
@@ -435,3 +436,35 @@ def test_the_chain_says_where_values_were_made(workspace):
     """)
     made = [link["made_at"]["source"] for link in outcome.finding["chain"] if link["made_at"]]
     assert made == ["score = hidden.mean()", "hidden = model[0](batch()).exp()"]
+
+
+SPENT = """
+import unleak.autograd
+def gate(x):
+    return x * (x > 0).float() * x
+class Gate({base}):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mask = (x > 0).float()
+        return x * ctx.mask
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.mask
+apply, weight = {apply}, torch.ones((), requires_grad=True)
+for step in range(14):
+    loss = apply(torch.randn(1000, 1000) * weight).mean()
+    loss.backward()
+"""
+
+
+def test_state_that_outlives_backward_gets_a_note(workspace):
+    outcome = workspace.diagnose(SPENT.format(base="torch.autograd.Function", apply="Gate.apply"))
+    (note,) = outcome.report["findings"]
+    assert (outcome.verdict, note["severity"], note["kind"]) == ("clean", "note", "ctx-state")
+    assert note["blame"]["source"].startswith("ctx.mask =")
+    assert "4.0 MB" in note["explanation"] and "unleak.autograd.Function" in note["fix"]
+
+
+@pytest.mark.parametrize("apply", ["gate", "torch.jit.script(gate)", "Gate.apply"])
+def test_graphs_that_release_get_no_note(workspace, apply):
+    assert workspace.diagnose(SPENT.format(base="unleak.autograd.Function", apply=apply)).report["findings"] == []

@@ -1,1 +1,5 @@
 """Finds, frees and prevents memory leaks in programs that use automatic differentiation."""
+
+from unleak.collector import collect
+
+__all__ = ["collect"]

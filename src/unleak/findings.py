@@ -85,6 +85,15 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Collected:
+    """What `--collect` did."""
+
+    runs: int = 0
+    cycles: int = 0
+    bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: Verdict
     findings: tuple[Finding, ...] = ()
@@ -94,6 +103,7 @@ class Report:
     limits: tuple[str, ...] = ()  # what could not be done or seen
     command: tuple[str, ...] = ()
     ending: str = ""  # how the program ended, unless it simply finished
+    collected: Collected | None = None
 
     @property
     def bytes_per_step(self) -> int:

@@ -14,12 +14,13 @@ from unleak.findings import Finding
 from unleak.watch import spans
 
 SUMMARY = "run a Python program, and report what leaks in it"
-USAGE = "unleak run [--json PATH] [--strict] [--stop-on-leak] [--loop FILE:LINE] (SCRIPT | -m MODULE) [ARGS...]"
+USAGE = "unleak run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     outputs.add_options(parser)
     parser.add_argument("--stop-on-leak", action="store_true", help="end the program as soon as a leak is certain")
+    parser.add_argument("--collect", action="store_true", help="free hidden cycles as they pile up")
     parser.add_argument("--loop", metavar="FILE:LINE", help="the loop whose iterations are the steps")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run MODULE, as `python -m` does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or the module, and its arguments")
@@ -33,7 +34,7 @@ def execute(options: argparse.Namespace) -> int:
     loop = _parse_loop(options.loop, program[0]) if options.loop else None
     destination = outputs.Outputs(options, inputs=program[:1])
     prefix = ["-m"] if options.is_module else ["--"] if program[0].startswith("-") else []
-    supervisor = Supervisor([*prefix, *program], loop, options.stop_on_leak)
+    supervisor = Supervisor([*prefix, *program], loop, options.stop_on_leak, options.collect)
     status = destination.deliver(supervisor.run(_announce))
     return supervisor.status or status
 

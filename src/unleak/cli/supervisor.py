@@ -21,11 +21,14 @@ _GRACE_SECONDS = 10.0
 
 
 class Supervisor:
-    def __init__(self, command: Sequence[str], loop: tuple[str, int] | None, stop_on_leak: bool) -> None:
+    def __init__(
+        self, command: Sequence[str], loop: tuple[str, int] | None, stop_on_leak: bool, collects: bool
+    ) -> None:
         self.status = 0  # the program's: negative for a signal, and 0 if it was we who stopped it
         self._command = command
         self._loop = loop
         self._stop_on_leak = stop_on_leak
+        self._collects = collects
         self._was_stopped = False
         self._program: subprocess.Popen[bytes] | None = None
 
@@ -51,7 +54,7 @@ class Supervisor:
         os.set_inheritable(descriptor, True)
         original = os.environ.get("PYTHONPATH")
         path = filter(None, (str(_BOOT), original))
-        settings = repr(astuple(channel.Settings(descriptor, self._loop)))
+        settings = repr(astuple(channel.Settings(descriptor, self._loop, self._collects)))
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), "UNLEAK_AGENT": settings}
         if original is not None:
             environment["UNLEAK_PYTHONPATH"] = original

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from unleak.heap.shape import Cure, Dialect, Operation
 
+COLLECT = "If the code is not yours, call `unleak.collect()` now and then, or run with `--collect`."
+
 
 class Advice(NamedTuple):
     explanation: str
@@ -74,8 +76,22 @@ def ctx_state(case: Case, attribute: str, place: str) -> Advice:
     return Advice(
         f"{case.keeps} each step's autograd graph, and with it `ctx{attribute}`{place}. "
         "Backward releases saved tensors, but not the attributes of a `ctx`.",
-        _sentence("", f"{case.verb} {case.without_graph}. ")
-        + f"In the Function, `ctx.save_for_backward(...)` in place of `ctx{attribute}` lets backward release it.",
+        _sentence("", f"{case.verb} {case.without_graph}. ") + _release_at_backward(attribute),
+    )
+
+
+def spent_state(holder: str, attribute: str, nbytes: int) -> Advice:
+    return Advice(
+        f"keeps {nbytes / 1e6:,.1f} MB in `ctx{attribute}` after backward has run, for as long as `{holder}` lives. "
+        "It does not grow, but it adds to the peak of the next step.",
+        _release_at_backward(attribute),
+    )
+
+
+def _release_at_backward(attribute: str) -> str:
+    return (
+        f"To let backward release `ctx{attribute}`, derive the Function from `unleak.autograd.Function`, "
+        "or use `ctx.save_for_backward(...)`."
     )
 
 
@@ -191,7 +207,8 @@ def cycle(cure: Cure, value: str | None, is_hidden: bool) -> Advice:
         if is_hidden
         else "Only Python's collector can free such a cycle, and it runs by object counts, not by bytes."
     )
-    return Advice(f"{cure.reason}. {fate}", cure.fix.replace("{value}", value or "tensor"))
+    fix = cure.fix.replace("{value}", value or "tensor")
+    return Advice(f"{cure.reason}. {fate}", f"{fix} {COLLECT}" if is_hidden else fix)
 
 
 def stored_result_cure(name: str, dialect: Dialect) -> Cure:

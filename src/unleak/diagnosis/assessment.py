@@ -9,6 +9,7 @@ from unleak.findings import Finding, Kind, Loop, Report, Severity, Verdict
 from unleak.heap.shape import HOST
 
 _MOST_SUMMARIES = 28
+_NOTES_AT = 4
 _MOST_NESTS = 12
 _MOST_SUSPECTS = 12
 _MOST_FINDINGS = 6
@@ -31,6 +32,7 @@ class _Nest:
     drafts: dict[int, Draft] = field(default_factory=dict)
     explained_at: dict[int, float] = field(default_factory=dict)  # the gain at the time
     announced: dict[int, Finding] = field(default_factory=dict)
+    notes: list[Finding] = field(default_factory=list)
 
     @property
     def moment(self) -> Moment:
@@ -77,7 +79,9 @@ class Assessment:
             del self._nests[
                 min(others, key=lambda key: (bool(self._findings(self._nests[key])), self._nests[key].importance))
             ]
-        nest.growths = find_growth(nest.summaries)
+        # Once --collect frees the cycles they no longer grow, but their cause is still there.
+        cycles = [g for g in nest.growths if summary.moment.collections and _is_cycle(nest.drafts.get(g.key))]
+        nest.growths = cycles + [g for g in find_growth(nest.summaries) if all(g.key != c.key for c in cycles)]
         suspects = sorted(nest.growths, key=lambda growth: growth.is_stray)[:_MOST_SUSPECTS]
         return [growth for growth in suspects if _needs_explaining(nest, growth)]
 
@@ -85,6 +89,13 @@ class Assessment:
         nest = self._nests[moment.nest]
         nest.drafts[growth.key] = draft
         nest.explained_at[growth.key] = growth.trend.gain
+
+    def wants_notes(self, moment: Moment) -> bool:
+        """Once, when warm-up is over."""
+        return len(self._nests[moment.nest].summaries) == _NOTES_AT
+
+    def noted(self, moment: Moment, notes: list[Finding]) -> None:
+        self._nests[moment.nest].notes += notes
 
     def newly_certain(self) -> list[Finding]:
         """Leaks that have gone on for too long to be a span of backpropagation or a buffer that fills."""
@@ -107,7 +118,10 @@ class Assessment:
             return None
         main = max(judged, key=lambda nest: nest.importance)
         found = [f for nest in judged for growth, f in self._findings(nest) if _matters(nest, main, growth, f)]
-        findings = _distinct(found + [note for nest in judged for note in self._released(nest)])
+        notes = [note for nest in judged for note in self._released(nest)]
+        if not any(finding.severity is Severity.LEAK for finding in found):  # or the state is part of the leak
+            notes += [note for nest in judged for note in nest.notes]
+        findings = _distinct(found + notes)
         report = Report(Verdict.CLEAN, tuple(findings), loop=main.step_loop(), limits=tuple(sorted(self.limits)))
         if findings and findings[0].severity is not Severity.NOTE:
             report = replace(report, verdict=Verdict(findings[0].severity.value), loop=findings[0].loop)
@@ -158,6 +172,10 @@ class Assessment:
             for key, finding in nest.announced.items()
             if key not in standing
         ]
+
+
+def _is_cycle(draft: Draft | None) -> bool:
+    return draft is not None and draft.finding.cycle
 
 
 def _attributed(nest: _Nest) -> list[Growth]:

@@ -14,6 +14,7 @@ from unleak.diagnosis.cycles import explain_cycle
 from unleak.diagnosis.growth import NATIVE, Growth
 from unleak.diagnosis.journal import Journal, Origins
 from unleak.diagnosis.mechanisms import classify
+from unleak.diagnosis.notes import spent_state
 from unleak.diagnosis.recognise import recognise
 from unleak.diagnosis.samples import Sample
 from unleak.diagnosis.snapshot import Moment, Snapshot
@@ -81,6 +82,9 @@ class Explainer:
         orphan = sample.steps[0].target
         heap = self._snapshot.from_library(orphan)
         return self._held(samples.in_library(heap, orphan), growth) if heap else self._native(sample.held_by(orphan))
+
+    def notes(self) -> list[Finding]:
+        return list(spent_state(self._heap, self._blamer(self._heap)))
 
     def _blamer(self, heap: Heap) -> Blamer:
         if heap not in self._blamers:

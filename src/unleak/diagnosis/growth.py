@@ -15,7 +15,7 @@ NATIVE = 0  # the key of the growth that no site explains
 ALLOCATED, RESIDENT = "allocated", "resident"
 
 _LEAST_RATE = 16
-_LEAST_STRAY_RATE = 1_024
+_LEAST_STRAY_RATE = 4_000
 _LEAST_GARBAGE = 256_000
 # Allocators and caches drift. Each meter has its least rate per step and its least total gain.
 _LEAST_UNEXPLAINED = {ALLOCATED: (4_000, 400_000), RESIDENT: (250_000, 32_000_000)}

@@ -42,6 +42,7 @@ class Moment:
     runs_backward: bool = True
     in_worker_thread: bool = False
     free_memory: int = 0
+    collections: int = 0  # by --collect, so far
 
 
 class Totals(NamedTuple):

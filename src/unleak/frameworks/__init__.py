@@ -29,6 +29,10 @@ def is_lazy() -> bool:
     return any(reader.is_lazy and reader.is_loaded() for reader in READERS)
 
 
+def device_bytes() -> dict[str, int]:
+    return {device: n for reader in READERS if reader.is_loaded() for device, n in reader().device_bytes().items()}
+
+
 def activity(module: str, code: CodeType) -> Activity | None:
     return next(filter(None, (reader.activity(module, code) for reader in READERS)), None)
 

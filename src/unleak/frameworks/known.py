@@ -38,7 +38,9 @@ _WRAP = (
     "PyTorch record a graph even under `dr.suspend_grad()`, and the Dr.Jit result pins that graph "
     "with all its activations."
 )
-_WRAP_FIX = "When you need no gradient, put the wrapped function's body under `torch.no_grad()`. Or store a plain number."
+_WRAP_FIX = (
+    "When you need no gradient, put the wrapped function's body under `torch.no_grad()`. Or store a plain number."
+)
 _NEW_TAPE = "Make a new tape for each step: `with wp.Tape() as tape:`."
 
 KNOWN_LEAKS = (
@@ -105,6 +107,6 @@ KNOWN_LEAKS = (
         r"^cycle .*OdeintAdjointMethodBackward \.func",
         "stores a solution of `odeint_adjoint` on the module that was solved, and the solution's `ctx` holds that "
         "module. Once the solution is indexed or is a tuple, Python's collector cannot see the cycle.",
-        "Store the solution detached, or keep it outside the module.",
+        "Import `odeint_adjoint` from `unleak.ode`, store the solution detached, or run with `--collect`.",
     ),
 )

@@ -65,5 +65,9 @@ class Reader:
         """A function that counts the graph nodes made so far by the calling thread. See `Shape.birth`."""
         return None
 
+    def device_bytes(self) -> dict[str, int]:
+        """What its allocator has handed out on each accelerator. This must not start or wait for a device."""
+        return {}
+
     def leave(self, heap: Heap) -> None:
         """Undo the harm of a walk that ran in the program's own process."""

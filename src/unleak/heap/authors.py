@@ -9,6 +9,7 @@ from typing import Any
 from unleak.heap import passive
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DROP_INS = ("autograd", "ode", "bridge")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = tuple(f"{os.sep}{name}{os.sep}" for name in ("site-packages", "dist-packages"))
 
@@ -30,8 +31,8 @@ class Authors:
     def of_code(self, file: str, namespace: dict[str, Any]) -> Author:
         """Who wrote the code in `file`, which runs with `namespace` as its globals."""
         package = package_name(namespace)
-        if file.startswith(_PACKAGE):
-            return Author.UNLEAK
+        if file.startswith(_PACKAGE):  # the drop-ins hold the program's data, as a framework does
+            return Author.PLATFORM if file.startswith(_DROP_INS, len(_PACKAGE)) else Author.UNLEAK
         if file.startswith("<") or package in self._frameworks:
             return Author.PLATFORM
         if package in ("__main__", _main_package()):

@@ -1,7 +1,7 @@
 """Sorts out the objects that the program's roots do not reach: cycles, and what something else holds."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import ITEM, Opaque, Role
@@ -13,7 +13,7 @@ Graph = dict[int, list[int]]
 class Orphans:
     """The graph of everything that `seeds` reach and that `heap` has not walked."""
 
-    def __init__(self, heap: Heap, seeds: Iterable[object]) -> None:
+    def __init__(self, heap: Heap, seeds: list[object]) -> None:
         self._heap = heap
         self._objects: dict[int, object] = {}
         self._graph: Graph = {}
@@ -64,9 +64,10 @@ class Orphans:
         recent = set(map(id, gc.get_objects(0)))  # unleak's own lists are among these
         return any(id(referrer) not in recent and referrer not in self._heap for referrer in referrers)
 
-    def _gather(self, seeds: Iterable[object]) -> None:
+    def _gather(self, seeds: list[object]) -> None:
         heap = self._heap
-        pending = [seed for seed in seeds if self._admit(seed)]
+        ours = set(map(id, gc.get_referents(*(seed for seed in seeds if heap.is_unleaks(seed)))))
+        pending = [seed for seed in seeds if id(seed) not in ours and self._admit(seed)]
         namespaces: set[int] = set()
         while pending:
             obj = pending.pop()
@@ -118,6 +119,11 @@ def reachable(graph: Graph, starts: set[int], within: set[int]) -> set[int]:
                 found.add(target)
                 pending.append(target)
     return found
+
+
+def cyclic_components(graph: Graph, within: set[int]) -> list[list[int]]:
+    part = {vertex: [target for target in graph[vertex] if target in within] for vertex in within}
+    return [members for members in strong_components(part) if len(members) > 1 or members[0] in part[members[0]]]
 
 
 def strong_components(graph: Graph) -> Iterator[list[int]]:

@@ -3,8 +3,10 @@
 `isinstance`, `getattr`, `vars`, `len` and even hashing a class can all end up in the user's methods.
 """
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Iterable, Mapping
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -24,7 +26,7 @@ class_namespace: Callable[[type], Mapping[str, Any]] = _of_type("__dict__")
 bases: Callable[[type], Iterable[type]] = _of_type("__mro__")
 basic_size: Callable[[type], int] = _of_type("__basicsize__")
 _dict_offset = _of_type("__dictoffset__")
-_flags = _of_type("__flags__")
+flags: Callable[[type], int] = _of_type("__flags__")
 _module = _of_type("__module__")
 
 
@@ -37,7 +39,7 @@ def module_name(cls: type) -> str:
 
 
 def has_attributes(cls: type) -> bool:
-    return bool(_dict_offset(cls) or _flags(cls) & _MANAGED_DICT)
+    return bool(_dict_offset(cls) or flags(cls) & _MANAGED_DICT)
 
 
 def instance_dict(obj: object) -> dict[str, Any]:
@@ -58,3 +60,15 @@ def at(address: int) -> object:
 
 def function_name(obj: object) -> str | None:
     return obj.__name__ if type(obj) is FunctionType else None
+
+
+@contextlib.contextmanager
+def collector_off() -> Iterator[None]:
+    """A collection would run the program's finalizers, and change what is being looked at."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

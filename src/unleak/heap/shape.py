@@ -157,6 +157,10 @@ class Shape:
             referents += gc.get_referents(namespace)
         return any(referent is target for referent in referents)
 
+    def is_spent(self, obj: Any) -> bool:
+        """For a node, whether backward has run through it for the last time."""
+        return False
+
     def hides_memory(self, obj: Any) -> bool:
         """Whether the object may hold more than its edges show."""
         return False

@@ -52,6 +52,10 @@ class Step(NamedTuple):
     target: object
 
 
+class _Ours(Opaque):
+    """unleak's own objects."""
+
+
 _Found = dict[tuple[str, Shape], list[object]]
 
 
@@ -94,8 +98,11 @@ class Heap:
         shape = self._shapes.get(id(cls))
         if shape is None:
             ours = self.authors.of_class(cls) is Author.UNLEAK
-            shape = self._shapes[id(cls)] = self._framework_shape(cls) or (Opaque(cls) if ours else python_shape(cls))
+            shape = self._shapes[id(cls)] = self._framework_shape(cls) or (_Ours(cls) if ours else python_shape(cls))
         return shape
+
+    def is_unleaks(self, obj: object) -> bool:
+        return type(self.shape(obj)) is _Ours
 
     def is_boundary(self, obj: object) -> bool:
         """Numbers, and a library's classes: every instance refers to those, and they lead everywhere."""

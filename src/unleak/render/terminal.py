@@ -58,7 +58,7 @@ def _report(report: Report, ascii_only: bool) -> RenderableType:
         _text("unleak: ") + Text(verdict, _STYLES[report.verdict]) + _text(words.headline(report))
     ]
     parts += [Padding(_finding(finding, report, ascii_only), (1, 0, 0, 2)) for finding in report.findings]
-    if remarks := [_text(remark, "dim") for remark in (*report.limits, report.ending) if remark]:
+    if remarks := [_text(remark, "dim") for remark in words.remarks(report)]:
         parts.append(Padding(Group(*remarks), (1, 0, 0, 2)))
     return Group(*parts)
 

@@ -51,3 +51,14 @@ def headline(report: Report) -> str:
 def details(link: Link) -> str:
     made_at = link.made_at and f"made at {place(link.made_at)}"
     return ", ".join(filter(None, (link.remark, size(link.bytes) if link.bytes else "", made_at)))
+
+
+def remarks(report: Report) -> list[str]:
+    """What closes the report."""
+    collected, freed = report.collected, ""
+    if collected and collected.runs:
+        freed = f"--collect freed {size(collected.bytes)} in {collected.cycles:,} hidden cycles"
+        freed += f" ({collected.runs:,} collection{'s' if collected.runs > 1 else ''})."
+    elif collected:
+        freed = "--collect had nothing to do: memory never grew by enough."
+    return [remark for remark in (freed, *report.limits, report.ending) if remark]

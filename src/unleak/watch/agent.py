@@ -19,6 +19,7 @@ from unleak.heap.young import Marker
 from unleak.watch import channel, fork, spans
 from unleak.watch.camera import Camera, describe_failure
 from unleak.watch.channel import Line, Settings, Status
+from unleak.watch.cleaner import Cleaner
 from unleak.watch.codes import Codes
 from unleak.watch.lookout import Lookout
 from unleak.watch.loops import Loop
@@ -43,6 +44,7 @@ class Agent:
         self._camera = Camera(self._line, self.meters, self._limits, sibling=True)
         self._threads = Threads()
         self._lookout = Lookout(self.codes, self.meters)
+        self._cleaner = Cleaner(self.meters) if settings.collects else None
         self._status = Status()
         self._is_running = True
         self._pid = os.getpid()
@@ -70,13 +72,27 @@ class Agent:
         if longest is None or rank > (not self._status.is_idle, longest.steps):
             self._send_status(findings.Loop(loop.state().location, loop.iterations), is_idle)
 
+    @property
+    def collections(self) -> int:
+        return self._cleaner.collected.runs if self._cleaner else 0
+
+    def between_steps(self) -> None:
+        if self._cleaner:
+            before = self.collections
+            self._cleaner.between_steps()
+            if self.collections > before:
+                self._send_status(self._status.longest_loop, self._status.is_idle)
+
     def failed(self, error: BaseException) -> None:
         """Whatever went wrong, the program goes on without us."""
         self._stop()
         self._limit(f"unleak stopped watching after an error of its own: {describe_failure(error)}")
 
     def _send_status(self, longest_loop: findings.Loop | None, is_idle: bool) -> None:
-        self._status = Status(frameworks.in_use(), longest_loop, is_idle, tuple(sorted(self._limits)))
+        cleaner = self._cleaner
+        left = [f"--collect left some cycles alone: {reason}." for reason in cleaner.left] if cleaner else []
+        limits = tuple(sorted([*self._limits, *left]))
+        self._status = Status(frameworks.in_use(), longest_loop, is_idle, limits, cleaner and cleaner.collected)
         try:
             self._line.send(self._status)
         except OSError as error:
@@ -142,7 +158,10 @@ class Agent:
 
     def _look(self, threads: list[Thread]) -> None:
         lookout = self._lookout
-        is_wanted = lookout.are_meters_due() and self._take_stock([thread.tracer for thread in threads])
+        is_wanted = is_untidy = False
+        if lookout.are_meters_due():
+            is_wanted = self._take_stock([thread.tracer for thread in threads])
+            is_untidy = self._cleaner is not None and self._cleaner.is_due()
         if any(thread.has_other_tracer() for thread in threads):
             self._limit(_OTHER_TRACER)
             return
@@ -156,7 +175,8 @@ class Agent:
                 is_due = lookout.has_lost_track(tracer, top) if tracer.muted_frame else thread.is_untraced()
             else:
                 is_due = (is_wanted and lookout.runs_program(top)) or lookout.has_moved_on(tracer, top, self.spent)
-            if is_due and self._is_running:
+                tracer.is_errand = not is_due and is_untidy and tracer.root is not None
+            if (is_due or (tracer.is_errand and not tracer.is_open)) and self._is_running:
                 self.meters.refresh(with_free=True)
                 thread.trace(top, self._pass_on)
 

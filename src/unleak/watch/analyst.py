@@ -72,7 +72,9 @@ class Analyst:
         if report.verdict is Verdict.CLEAN and self._assessment.unexplained():
             reason = "Memory grows, but the snapshot that should have explained it failed. Run it again."
             report = replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
-        return replace(report, limits=(*report.limits, *limits))
+        if (collected := self._status.collected) and collected.cycles:
+            report = replace(report, steps_left=None)
+        return replace(report, limits=(*report.limits, *limits), collected=collected)
 
     def _without_snapshots(self) -> Report:
         status, loop = self._status, self._status.longest_loop
@@ -129,8 +131,10 @@ class Analyst:
             stream.send(None)
         summary = self._receive(taken, stream)
         growths = self._assessment.add(summary)
-        stream.send(growths)
-        for growth, draft in zip(growths, self._receive(taken, stream), strict=True):
+        stream.send((growths, self._assessment.wants_notes(summary.moment)))
+        drafts, notes = self._receive(taken, stream)
+        self._assessment.noted(summary.moment, notes)
+        for growth, draft in zip(growths, drafts, strict=True):
             if isinstance(draft, str):
                 self._failures.append(draft)
             elif draft is not None:

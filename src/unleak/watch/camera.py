@@ -1,12 +1,10 @@
 """Takes a snapshot, in a copy of the process where that is possible."""
 
 import contextlib
-import gc
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
 from types import FrameType
 
 from unleak import frameworks
@@ -14,7 +12,7 @@ from unleak.diagnosis.explain import Draft, Evidence, Explainer
 from unleak.diagnosis.growth import Growth
 from unleak.diagnosis.snapshot import Snapshot
 from unleak.frameworks.reader import Activity
-from unleak.heap import frames
+from unleak.heap import frames, passive
 from unleak.heap.young import Marker
 from unleak.watch import fork, meters
 from unleak.watch.channel import Line, SnapshotTaken, Stream, stream_pair
@@ -52,7 +50,7 @@ class Camera:
             self.waiting += 1
             if copy is None:
                 theirs.close()
-                with _collector_off():
+                with passive.collector_off():
                     self._converse(Stream(ours), evidence, marker, None)
         return True
 
@@ -78,7 +76,9 @@ class Camera:
                 snapshot = Snapshot(readers, young, paused, running)
                 stream.send(snapshot.summary(evidence.moment, readings))
                 explainer = Explainer(snapshot, evidence)
-                stream.send([_explain(explainer, growth) for growth in stream.receive()])
+                growths, wants_notes = stream.receive()
+                drafts = [_explain(explainer, growth) for growth in growths]
+                stream.send((drafts, explainer.notes() if wants_notes else []))
                 if copied:
                     os._exit(0)  # before anything is freed: a walked graph may be too deep for that
         except Exception as error:
@@ -106,14 +106,3 @@ def _backward_is_running() -> bool:
     others = [top for thread, top in sys._current_frames().items() if thread != threading.get_ident()]
     calls = ((frame.f_globals.get("__name__", ""), frame.f_code) for top in others for frame in frames.stack(top))
     return any(frameworks.activity(*call) is Activity.BACKWARD for call in calls)
-
-
-@contextlib.contextmanager
-def _collector_off() -> Iterator[None]:
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

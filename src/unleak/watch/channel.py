@@ -10,7 +10,7 @@ import socket
 from dataclasses import dataclass
 from typing import Any
 
-from unleak.findings import Loop
+from unleak.findings import Collected, Loop
 
 # From the supervisor to the agent.
 JUDGED_FLAT, JUDGED_GROWING, STOP = b".", b"+", b"!"
@@ -22,6 +22,7 @@ LARGEST_DATAGRAM = 1 << 16
 class Settings:
     descriptor: int
     loop: tuple[str, int] | None = None
+    collects: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Status:
     longest_loop: Loop | None = None
     is_idle: bool = False  # that loop neither computes nor allocates, so no snapshot was taken of it
     limits: tuple[str, ...] = ()
+    collected: Collected | None = None
 
 
 @dataclass(frozen=True)

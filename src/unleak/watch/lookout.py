@@ -37,7 +37,7 @@ class Lookout:
         """While a window is open it sees for itself, so what grows meanwhile is no news afterwards."""
         self._meters.refresh(with_free=is_watching)
         started = time.thread_time()
-        levels = (self._meters.allocated(), self._meters.resident)
+        levels = (self._meters.in_use(), self._meters.resident)
         self._meter_cost, self._last_read = time.thread_time() - started, time.monotonic()
         if levels[0] > self._peaks[0]:
             self._last_rise = time.monotonic()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from unleak import frameworks
 from unleak.diagnosis.growth import ALLOCATED, RESIDENT
 
 
@@ -48,6 +49,10 @@ class Meters:
     def allocated(self) -> int:
         """Bytes that malloc has handed out. It is exact where resident memory drifts, but only glibc tells."""
         return _allocated() if _mallinfo else self.resident
+
+    def in_use(self) -> int:
+        """Allocated bytes on the host and on every device."""
+        return self.allocated() + sum(frameworks.device_bytes().values())
 
 
 def readings(in_copy: bool) -> dict[str, int]:

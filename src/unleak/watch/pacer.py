@@ -13,7 +13,7 @@ _FIRST, _GAP, _BURST = 2, 3, 4  # four snapshots, three steps apart, fit into a 
 _LATER = (20, 32, 46, 67)
 _BACKOFF = 2
 _ENOUGH_STEPS = 67
-_BURST_STEPS = _FIRST + _GAP * (_BURST - 1)
+BURST_STEPS = _FIRST + _GAP * (_BURST - 1)
 
 # Seconds of tracing that one nest may cost: freely, until it has had enough steps, and until its first burst.
 _CHEAP, _COSTLY, UNBEARABLE = 0.1, 0.8, 2.5
@@ -79,7 +79,7 @@ class Pacer:
         outer = loop.parent
         while outer is not None:
             is_turning = outer.window == loop.window and outer.seen >= _FIRST
-            if is_turning or outer.steps_per_pass >= max(loop.steps_per_pass, _BURST_STEPS):
+            if is_turning or outer.steps_per_pass >= max(loop.steps_per_pass, BURST_STEPS):
                 return True
             outer = outer.parent
         return False
@@ -107,7 +107,7 @@ class Pacer:
         elif not is_worthwhile:
             self._subject.report_idle(loop)
         sparse = next((step for step in _LATER if step >= loop.seen + _GAP), loop.seen * _BACKOFF)
-        is_dense = loop.burst and (loop.snapshots or loop.seen < _BURST_STEPS)
+        is_dense = loop.burst and (loop.snapshots or loop.seen < BURST_STEPS)
         loop.due = loop.seen + _GAP if is_dense else sparse
 
     def _photograph(self, loop: Loop, closing: bool) -> bool:
@@ -138,7 +138,7 @@ class Pacer:
         if step is not loop:
             return
         overhead = self._subject.overhead()
-        had_burst = loop.seen >= _BURST_STEPS and not (
+        had_burst = loop.seen >= BURST_STEPS and not (
             loop.burst and loop.last_snapshot and not self._is_outranked(loop)
         )
         is_enough = loop.seen >= _ENOUGH_STEPS and overhead > _CHEAP

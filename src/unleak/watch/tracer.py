@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType
 from typing import Any, Protocol
 
@@ -20,7 +21,7 @@ from unleak.heap.young import Marker
 from unleak.watch.codes import Code, Codes, is_resumable
 from unleak.watch.loops import Loop, LoopTree, Nest, Progress
 from unleak.watch.meters import Meters
-from unleak.watch.pacer import UNBEARABLE, Pacer
+from unleak.watch.pacer import BURST_STEPS, UNBEARABLE, Pacer
 from unleak.watch.spans import Span
 
 _EVENT_SECONDS = 1.2e-6  # one callback, with the slowing of the code around it
@@ -41,6 +42,11 @@ class Host(Protocol):
     chosen: Span | None
     spent: float
 
+    @property
+    def collections(self) -> int: ...
+
+    def between_steps(self) -> None: ...
+
     def photograph(self, evidence: Evidence, marker: Marker) -> bool: ...
 
     def saw(self, loop: Loop, is_idle: bool) -> None: ...
@@ -56,6 +62,7 @@ class ThreadTracer:
         self.pacer = Pacer(self, host.meters)
         self.window = 0
         self.is_open = False
+        self.is_errand = False  # the window is open only to reach the end of a step
         self.closed_at = 0.0
         self.muted_frame = 0  # the id of the frame for whose duration tracing is off
         self.muted_at = 0.0
@@ -107,7 +114,12 @@ class ThreadTracer:
     def photograph(self, loop: Loop, moment: Moment) -> bool:
         started = time.perf_counter()
         marker = loop.nest.marker = loop.nest.marker or Marker()
-        taken = self.host.photograph(Evidence(moment, self.host.journal, self._origins, tuple(loop.marks)), marker)
+        taken = self.host.photograph(
+            Evidence(
+                replace(moment, collections=self.host.collections), self.host.journal, self._origins, tuple(loop.marks)
+            ),
+            marker,
+        )
         self.host.saw(loop, is_idle=False)
         self._paused += time.perf_counter() - started
         return taken
@@ -143,7 +155,14 @@ class ThreadTracer:
             self.root = list(loop.lineage())[-1]
             loop.nest.start = loop.nest.start or now
         loop.tick(self.window, now)
-        self.pacer.ticked(loop)
+        if not self.is_errand:
+            self.pacer.ticked(loop)
+        if not loop.in_model and (self.is_errand or loop.last_snapshot >= BURST_STEPS or loop.nest.snapshots > 6):
+            collecting = time.perf_counter()
+            self.host.between_steps()
+            self._paused += time.perf_counter() - collecting
+            if self.is_errand:
+                self.close()
         self._charged += time.perf_counter() - self._paused - started
 
     def mute(self, frame: FrameType) -> "Resume":
@@ -326,7 +345,7 @@ class FrameTracer:
         if not self._ticked and thread.is_open:  # `break`, or a `while` test: the last iteration never jumped back
             thread.tick(loop)
         self._ticked = False
-        if thread.is_open:
+        if thread.is_open and not thread.is_errand:
             thread.pacer.ended(loop)
             if loop.parent is None:
                 thread.host.saw(loop, is_idle=not loop.nest.snapshots and thread.pacer.is_idle(loop))

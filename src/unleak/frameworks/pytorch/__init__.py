@@ -54,5 +54,12 @@ class PyTorch(Reader):
     def clock(self) -> Callable[[], int] | None:
         return getattr(self.library._C._autograd, "_get_sequence_nr", None)
 
+    def device_bytes(self) -> dict[str, int]:
+        cuda = self.library.cuda
+        if not cuda.is_initialized():
+            return {}
+        statistics = {index: cuda.memory_stats_as_nested_dict(index) for index in range(cuda.device_count())}
+        return {f"cuda:{i}": found["allocated_bytes"]["all"]["current"] for i, found in statistics.items() if found}
+
     def leave(self, heap: Heap) -> None:
         pin_deep_graphs([node for node in heap.nodes if isinstance(heap.shape(node), Node)])

@@ -1,7 +1,7 @@
 """The parts of a graph node that PyTorch gives no Python API for.
 
 No offset is assumed. Each is found by changing a probe node and watching its memory, through reads that fail
-instead of crashing. Where the probe does not behave as expected, the part is not read.
+instead of crashing. Where a probe does not behave as expected, that part is not read.
 """
 
 import contextlib
@@ -12,78 +12,100 @@ from typing import Any
 
 from unleak.heap import passive
 
-_WORD = ctypes.sizeof(ctypes.c_void_p)
-_NODE_WORDS = 48
+WORD = ctypes.sizeof(ctypes.c_void_p)
+NODE_WORDS = 48
 
 
-def _word(address: int) -> int:
-    return ctypes.c_size_t.from_address(address).value
+_MEMORY = ctypes.cast(WORD, ctypes.POINTER(ctypes.c_size_t))  # ctypes will not index from a null pointer
 
 
-def _checked_words(address: int, count: int) -> list[int]:
-    """Read through a pipe: the kernel answers a bad address with OSError."""
+def word(address: int) -> int:
+    value: int = _MEMORY[address // WORD - 1]
+    return value
+
+
+def checked_words(address: int, count: int) -> list[int]:
+    """Nothing if the address is bad: the kernel reads it into a pipe, and so reports an error."""
     source, sink = os.pipe()
     try:
         os.write(sink, (ctypes.c_size_t * count).from_address(address))
-        return list(memoryview(os.read(source, count * _WORD)).cast("P"))
+        return list(memoryview(os.read(source, count * WORD)).cast("P"))
+    except OSError:
+        return []
     finally:
         os.close(source)
         os.close(sink)
 
 
+@contextlib.contextmanager
+def probing(torch: Any) -> Iterator[None]:
+    """Record a graph whatever modes the program is in. A probe that fails just ends."""
+    with contextlib.suppress(LookupError, ValueError, AttributeError, RuntimeError, TypeError):  # noqa: SIM117
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+
+
+def in_place_function(torch: Any, contexts: list[object]) -> Any:
+    """A custom Function that returns its input as if modified, and leaves its `ctx` in `contexts`."""
+
+    class Probe(torch.autograd.Function):  # type: ignore[misc]
+        @staticmethod
+        def forward(ctx: Any, x: Any) -> Any:
+            contexts.append(ctx)
+            ctx.mark_dirty(x)
+            return x
+
+    return Probe.apply
+
+
 class NodeInternals:
     def __init__(self, torch: Any) -> None:
         self._context_class = torch._C._FunctionBase
-        self._context_offset = passive.basic_size(self._context_class) - _WORD
+        self._context_offset = passive.basic_size(self._context_class) - WORD
         self._hook_lists: list[tuple[int, int]] = []  # (offset of a vector of hooks, vtable of a Python hook in it)
-        self._reads_contexts = False
-        with contextlib.suppress(Exception), torch.inference_mode(False), torch.enable_grad():
-            self._probe(torch)
+        self.reads_contexts = False
+        with probing(torch):
+            self._probe_hooks(torch)
+            self._probe_context(torch)
 
     @property
     def reads_hooks(self) -> bool:
         return bool(self._hook_lists)
 
+    def address(self, node: object) -> int:
+        """Of the C++ node behind a wrapper, or 0."""
+        if not issubclass(type(node), self._context_class):
+            return word(id(node) + object.__basicsize__)
+        return word(id(node) + self._context_offset) if self.reads_contexts else 0
+
     def hook_dicts(self, node: object) -> Iterator[object]:
         """The dicts of Python hooks that the node owns, including those of tensors that have died."""
-        if not self._hook_lists or not (address := self._address(node)):
+        if not self._hook_lists or not (address := self.address(node)):
             return
         for offset, vtable in self._hook_lists:
-            for entry in range(_word(address + offset), _word(address + offset + _WORD), _WORD):
-                if _word(hook := _word(entry)) == vtable:
-                    yield passive.at(_word(hook + _WORD))
+            for entry in range(word(address + offset), word(address + offset + WORD), WORD):
+                if word(hook := word(entry)) == vtable:
+                    yield passive.at(word(hook + WORD))
 
-    def _address(self, node: object) -> int:
-        if not issubclass(type(node), self._context_class):
-            return _word(id(node) + object.__basicsize__)
-        return _word(id(node) + self._context_offset) if self._reads_contexts else 0
-
-    def _probe(self, torch: Any) -> None:
-        leaf = torch.ones((), requires_grad=True, device="cpu")
-        result = leaf + 1
+    def _probe_hooks(self, torch: Any) -> None:
+        result = torch.ones((), requires_grad=True, device="cpu") + 1
         node = result.grad_fn
-        address = self._address(node)
         found = []
         for register in (node.register_hook, node.register_prehook, result.register_hook):
-            before = _checked_words(address, _NODE_WORDS)
+            before = checked_words(self.address(node), NODE_WORDS)
             hooks = register(print).hooks_dict_ref()
-            after = _checked_words(address, _NODE_WORDS)
-            index = next(index for index in range(_NODE_WORDS) if before[index] != after[index])
-            (hook,) = _checked_words(after[index], 1)
-            vtable, payload = _checked_words(hook, 2)
-            if payload != id(hooks) or after[index + 1] != after[index] + _WORD:
+            after = checked_words(self.address(node), NODE_WORDS)
+            index = [old != new for old, new in zip(before, after, strict=True)].index(True)
+            (hook,) = checked_words(after[index], 1)
+            vtable, payload = checked_words(hook, 2)
+            if payload != id(hooks) or after[index + 1] != after[index] + WORD:
                 return
-            found.append((index * _WORD, vtable))
+            found.append((index * WORD, vtable))
         self._hook_lists = found
 
-        class Probe(torch.autograd.Function):  # type: ignore[misc]
-            @staticmethod
-            def forward(ctx: Any, x: Any) -> Any:
-                return x + 1
-
-        output = Probe.apply(leaf)
-        context = output.grad_fn
-        hooks = context.register_hook(print).hooks_dict_ref()
-        offset, vtable = found[0]
-        (begin,) = _checked_words(_word(id(context) + self._context_offset) + offset, 1)
-        self._reads_contexts = _checked_words(_checked_words(begin, 1)[0], 2) == [vtable, id(hooks)]
+    def _probe_context(self, torch: Any) -> None:
+        output = in_place_function(torch, [])(torch.ones((), requires_grad=True, device="cpu") + 1)
+        hooks = output.grad_fn.register_hook(print).hooks_dict_ref()
+        offset, vtable = self._hook_lists[0]
+        (begin,) = checked_words(word(id(output.grad_fn) + self._context_offset) + offset, 1)
+        self.reads_contexts = checked_words(checked_words(begin, 1)[0], 2) == [vtable, id(hooks)]

@@ -13,7 +13,7 @@ from unleak.heap.shape import Cure, Edge, Operation, Role, Shape
 NEXT = "next"
 SAVED = "saved "
 
-_NODE_BYTES = 620  # a built-in node with its edge list and input metadata, as the allocator sees it
+NODE_BYTES = 620  # a built-in node with its edge list and input metadata, as the allocator sees it
 _NEVER = 2**64 - 1  # the sequence number of AccumulateGrad
 _OPERATIONS = {
     Operation.ADD: re.compile(r"(Add|Sub|Rsub)Backward"),
@@ -24,7 +24,7 @@ _OPERATIONS = {
 _ATTRIBUTE_CURE = Cure(
     "puts on `ctx` something that leads back to the Function's own output",
     "Pass tensors to `ctx.save_for_backward(...)`, which takes an output without making a cycle, "
-    "and build anything else from a detached tensor.",
+    "and build anything else from a detached tensor. `unleak.autograd.Function` releases all of `ctx` at backward.",
 )
 _SAVED_VIEW_CURE = Cure(
     "saves a tensor whose graph leads back to the node that saves it",
@@ -91,7 +91,7 @@ class Node(Shape):
             yield from (edge for edge in super().edges(obj) if not (type(edge[1]) is dict and PIN_KEY in edge[1]))
 
     def size(self, obj: Any) -> int:
-        return _NODE_BYTES
+        return NODE_BYTES
 
     def birth(self, obj: Any) -> int | None:
         number: int = self._base._sequence_nr(obj)
@@ -99,6 +99,14 @@ class Node(Shape):
 
     def operation(self, obj: Any) -> Operation:
         return next((operation for operation, names in _OPERATIONS.items() if names.match(self.name)), Operation.OTHER)
+
+    def is_spent(self, obj: Any) -> bool:
+        try:
+            for _, get in self._saved if self._is_custom else ():
+                get(obj)
+        except RuntimeError:
+            return True
+        return False
 
     def hides_memory(self, obj: Any) -> bool:
         return self.name in ("CppFunction", "CopySlices")

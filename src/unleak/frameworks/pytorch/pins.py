@@ -17,7 +17,7 @@ _freeing = threading.local()
 class Pin:
     __slots__ = ("children",)
 
-    def __init__(self, children: list[Any]) -> None:
+    def __init__(self, children: tuple[Any, ...]) -> None:
         self.children = children
 
     def __del__(self, state: threading.local = _freeing) -> None:  # a default, because globals go first at exit
@@ -25,14 +25,19 @@ class Pin:
         if queue is not None:
             queue += self.children
             return
-        queue = state.queue = self.children
+        queue = state.queue = list(self.children)
+        self.children = ()
         while queue:
             queue.pop()
         state.queue = None
 
 
-def pin_deep_graphs(nodes: list[Any]) -> None:
-    """Pin every edge along which the height of the graph passes a multiple of the spacing."""
+def pin_deep_graphs(nodes: list[Any]) -> set[int]:
+    """Pin every edge along which the height of the graph passes a multiple of the spacing.
+
+    The result has the ids of the nodes that have a pin.
+    """
+    pinned = set()
     heights: dict[int, int] = {}
     pending = list(nodes)
     while pending:
@@ -46,5 +51,8 @@ def pin_deep_graphs(nodes: list[Any]) -> None:
             continue
         height = heights[id(node)] = 1 + max((heights[id(child)] for child in children), default=0)
         below = [child for child in children if heights[id(child)] // _SPACING < height // _SPACING]
-        if below and PIN_KEY not in node.metadata:
-            node.metadata[PIN_KEY] = Pin(below)
+        if below:
+            pinned.add(id(node))
+            if PIN_KEY not in node.metadata:
+                node.metadata[PIN_KEY] = Pin(tuple(below))
+    return pinned

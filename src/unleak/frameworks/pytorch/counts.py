@@ -1,0 +1,115 @@
+"""The C++ reference counts of graph nodes, and the references that hide in saved tensors and in-place views.
+
+As in `internals`, everything here is found by a probe and used only if the probe behaved.
+"""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from unleak.frameworks.pytorch.internals import (
+    NODE_WORDS,
+    WORD,
+    NodeInternals,
+    checked_words,
+    in_place_function,
+    probing,
+    word,
+)
+from unleak.heap import passive
+
+_SAVED_WORDS = 20
+_COPY_SLICES_WORDS = 100
+
+
+def count_at(address: int) -> int:
+    """It follows the vtable pointer."""
+    return ctypes.c_uint32.from_address(address + WORD).value
+
+
+def _saved_address(saved: object) -> int:
+    return word(id(saved) + object.__basicsize__)
+
+
+def owns_its_tensor(saved: object) -> bool:
+    """A SavedTensor that came from a node is a mere handle, and pybind11 leaves its holder empty."""
+    return word(id(saved) + object.__basicsize__ + WORD) == _saved_address(saved)
+
+
+class NodeCounts(NodeInternals):
+    def __init__(self, torch: Any) -> None:
+        super().__init__(torch)
+        self.is_reliable = False
+        self._packing: tuple[int, int, int, int] | None = None  # offsets of the node, hooks and pack hook; a vtable
+        self._slices: tuple[int, int, int] | None = None  # offsets of the inner node and of edges; an edge's size
+        for probe in (self._probe_counts, self._probe_packing, self._probe_slices):
+            with probing(torch):
+                probe(torch)
+
+    def packing_references(self, saved: object) -> tuple[object, int]:
+        """A packed tensor's pack hook, and the address of the node that it keeps to restore the tensor."""
+        if self._packing is None:
+            return None, 0
+        node_offset, hooks_offset, pack_offset, vtable = self._packing
+        hooks = word(_saved_address(saved) + hooks_offset)
+        pack = word(hooks + pack_offset) if hooks and word(hooks) == vtable else 0
+        return passive.at(pack) if pack else None, word(_saved_address(saved) + node_offset)
+
+    def inner_references(self, copy_slices: object) -> Iterator[int]:
+        """The address of the node that a CopySlices wraps or, if it alone owns that, of that node's children."""
+        if self._slices is None:
+            return
+        inner_offset, edges_offset, stride = self._slices
+        inner = word(self.address(copy_slices) + inner_offset)
+        if inner and count_at(inner) == 1:
+            yield from map(word, range(word(inner + edges_offset), word(inner + edges_offset + WORD), stride))
+        elif inner:
+            yield inner
+
+    def _probe_counts(self, torch: Any) -> None:
+        """The wrapper holds one C++ reference. While there are others, C++ holds one Python reference."""
+        leaf = torch.ones((), requires_grad=True, device="cpu")
+        observed = []
+        for is_custom in (False, True):
+            result = in_place_function(torch, [])(leaf + 1) if is_custom else leaf + 1
+            node = result.grad_fn
+            alone = sys.getrefcount(result), result._use_count(), count_at(self.address(node))
+            product = result * result
+            shared = sys.getrefcount(result), result._use_count(), count_at(self.address(node))
+            held = sys.getrefcount(node)
+            del product, result
+            changes = [after - before for before, after in zip(alone, shared, strict=True)]
+            observed.append((alone[1:], changes, held - sys.getrefcount(node), count_at(self.address(node))))
+        self.is_reliable = self.reads_contexts and observed == 2 * [((1, 2), [1, 2, 2], 1, 1)]
+
+    def _probe_packing(self, torch: Any) -> None:
+        def pack(tensor: object) -> None:
+            return None
+
+        source = torch.ones((), requires_grad=True, device="cpu") + 1
+        address = self.address(source.grad_fn)
+        before = count_at(address)
+        with torch.autograd.graph.saved_tensors_hooks(pack, print):
+            result = source.sin()
+        words = checked_words(_saved_address(result.grad_fn._raw_saved_self), _SAVED_WORDS)
+        blocks = [checked_words(value, 4) for value in words]
+        index = [id(pack) in block for block in blocks].index(True)
+        if count_at(address) == before + 2:  # the edge, and the saved tensor
+            self._packing = (
+                words.index(address) * WORD,
+                index * WORD,
+                blocks[index].index(id(pack)) * WORD,
+                blocks[index][0],
+            )
+
+    def _probe_slices(self, torch: Any) -> None:
+        contexts: list[object] = []
+        base = torch.ones(2, requires_grad=True, device="cpu") + 1
+        in_place_function(torch, contexts)(base[0])
+        inner = checked_words(self.address(base.grad_fn), _COPY_SLICES_WORDS).index(self.address(contexts.pop()))
+        result = base.neg()
+        words = checked_words(self.address(result.grad_fn), NODE_WORDS)
+        edges = [checked_words(value, 1) for value in words].index([self.address(base.grad_fn)])
+        if 0 < (stride := words[edges + 1] - words[edges]) <= 4 * WORD:
+            self._slices = inner * WORD, edges * WORD, stride
