@@ -38,9 +38,7 @@ _WRAP = (
     "PyTorch record a graph even under `dr.suspend_grad()`, and the Dr.Jit result pins that graph "
     "with all its activations."
 )
-_WRAP_FIX = (
-    "When you need no gradient, put the wrapped function's body under `torch.no_grad()`. Or store a plain number."
-)
+_WRAP_FIX = "When you need no gradient, put the wrapped function's body under `torch.no_grad()`."
 _NEW_TAPE = "Make a new tape for each step: `with wp.Tape() as tape:`."
 
 KNOWN_LEAKS = (
@@ -49,7 +47,7 @@ KNOWN_LEAKS = (
         "drjit",
         r"Stored memory of Tensor \.grad_fn",
         f"keeps a result of `dr.wrap`, which makes {_WRAP}",
-        _WRAP_FIX,
+        f"{_WRAP_FIX} Or replace `dr.wrap` with `unleak.wrap`, which records only what is tracked.",
         call=r"WrapADOp\.eval",
         versions=("1.0.0", "1.5.0"),
     ),
@@ -59,7 +57,7 @@ KNOWN_LEAKS = (
         r"^cycle .*WrapADOp",
         "calls a `dr.wrap` function. Each call leaves a reference cycle that holds its inputs, its result and "
         "PyTorch's graph until Python's collector runs.",
-        "Call `gc.collect(0)` after each step.",
+        "Replace `dr.wrap` with `unleak.wrap`, or call `gc.collect(0)` after each step.",
         call=r"WrapADOp\.eval",
         versions=("1.0.0", "1.5.0"),
     ),

@@ -12,14 +12,21 @@ from unleak.heap import passive
 from unleak.heap.shape import GC_HEADER
 
 _GENERATION_SIZE = 24  # a list head, a threshold and a count
+_LARGE_IMPORT = 15  # modules
 _KNOWN_LAYOUT = sys.version_info < (3, 14) and ctypes.sizeof(ctypes.c_void_p) == 8
 
 
 class Marker:
-    __slots__ = ("_tracked",)
+    __slots__ = ("_modules", "_tracked")
 
     def __init__(self) -> None:
         self._tracked: list[None] = []
+        self._modules = len(sys.modules)
+
+    @property
+    def is_swamped(self) -> bool:
+        """Whether a large import has come since. Its objects would all have to be sorted, at every snapshot."""
+        return len(sys.modules) > self._modules + _LARGE_IMPORT
 
     def younger(self, alone: bool) -> list[object]:
         """Every tracked object made since the marker, and perhaps a few older ones.

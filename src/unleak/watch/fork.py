@@ -97,7 +97,6 @@ def isolate(keep: int) -> None:
     die_with_parent()
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
-    os.nice(10)
     sys.setrecursionlimit(sys.getrecursionlimit() + 200)
 
 

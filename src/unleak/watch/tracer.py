@@ -113,7 +113,9 @@ class ThreadTracer:
 
     def photograph(self, loop: Loop, moment: Moment) -> bool:
         started = time.perf_counter()
-        marker = loop.nest.marker = loop.nest.marker or Marker()
+        marker = loop.nest.marker
+        if marker is None or marker.is_swamped:
+            marker = loop.nest.marker = Marker()
         taken = self.host.photograph(
             Evidence(
                 replace(moment, collections=self.host.collections), self.host.journal, self._origins, tuple(loop.marks)

@@ -1,0 +1,182 @@
+"""Warp's side of the bridge."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import warp
+
+from unleak.bridge.call import Call, Derivative
+from unleak.bridge.endpoint import SMALL, Array, Arrays, Endpoint, HostMemory, Recording, is_on_host
+
+wp: Any = warp
+wp.init()
+_runtime = sys.modules[wp.launch.__module__].runtime
+_FLOATS = (wp.float16, wp.float32, wp.float64)
+_CPU = wp.get_device("cpu")
+
+
+class Warp(Endpoint):
+    name = "warp"
+    array_classes = (wp.array,)
+    takes_any_strides = False  # a gradient gets the strides of its array, so elements must not overlap
+    how_to_connect = "Allocate each result with `requires_grad=True`, and write it in a kernel."
+
+    def export(self, array: Array, dense: bool) -> Any:
+        if not array.device.is_cpu:
+            return array.contiguous() if dense else array
+        host = _on_host(array)
+        return HostMemory((np.ascontiguousarray(host) if dense else host).__dlpack__())
+
+    def export_result(self, array: Array, dense: bool) -> Any:
+        if array.device.is_cpu and array.capacity < SMALL:
+            return HostMemory(_on_host(array).copy().__dlpack__())
+        return self.export(array, dense)
+
+    def adopt(self, exported: Any, like: Any = None) -> Array:
+        """Warp has no 0-d arrays, so a scalar arrives with one element."""
+        if not is_on_host(exported):
+            array = wp.from_dlpack(exported, dtype=like and like[0])
+            return array if like is None else array.reshape(like[1])
+        host = np.from_dlpack(exported)
+        if not host.flags.c_contiguous:
+            host = host.copy()
+        dtype, shape = like or (wp.dtype_from_numpy(host.dtype), host.shape or (1,))
+        array = wp.array(ptr=host.ctypes.data, dtype=dtype, shape=shape, device=_CPU)
+        array._ref = host
+        return array
+
+    def describe(self, array: Array) -> Any:
+        return array.dtype, array.shape
+
+    def is_float(self, array: Array) -> bool:
+        return getattr(array.dtype, "_wp_scalar_type_", array.dtype) in _FLOATS
+
+    def call(self, call: Call, inputs: Arrays) -> Arrays:
+        tape = _runtime.tape
+        tracked = [tape is not None and array.requires_grad and self.is_float(array) for array in inputs]
+        with _recording_on(None):
+            if tape is None or not (any(tracked) or call.bridge.target.has_parameters):
+                return call.evaluate(inputs)
+            outputs, derivative = call.record(inputs, tracked)
+        if derivative is not None:
+            _attach(
+                tape, derivative, [a if wanted else None for a, wanted in zip(inputs, tracked, strict=True)], outputs
+            )
+        return outputs
+
+    def evaluate(self, call: Call, inputs: Arrays) -> Arrays:
+        with _recording_on(None):
+            outputs = call.invoke(inputs)
+        _drop_gradients(outputs)
+        return outputs
+
+    def record(self, call: Call, inputs: Arrays, tracked: Sequence[bool]) -> Recording:
+        return _Tape(call, inputs, tracked)
+
+
+def _on_host(array: Array) -> Any:
+    return np.asarray(array) if array.size else array.numpy()
+
+
+@contextlib.contextmanager
+def _recording_on(tape: Any) -> Iterator[None]:
+    """Tapes cannot nest, so the caller's is set aside."""
+    outer, _runtime.tape = _runtime.tape, tape
+    try:
+        yield
+    finally:
+        _runtime.tape = outer
+
+
+def _drop_gradients(outputs: Arrays) -> None:
+    """The caller's result keeps the Warp array alive, and must not keep its gradient too."""
+    for output in outputs:
+        while isinstance(output, wp.array):
+            output.requires_grad = False
+            output = output._ref
+
+
+def _attach(tape: Any, derivative: Derivative, inputs: Arrays, outputs: Arrays) -> None:
+    """A tape can always be run again, so the state stays until the tape is reset or dropped."""
+    flowing = [output if flows else None for output, flows in zip(outputs, derivative.connected, strict=True)]
+    for output in flowing:
+        if output is not None:
+            output.requires_grad = True
+
+    def backward() -> None:
+        with _recording_on(None):
+            gradients = derivative.pull([None if output is None else output.grad for output in flowing], retain=True)
+            for array, gradient in zip(inputs, gradients, strict=True):
+                if array is not None and gradient is not None:
+                    _accumulate(array.grad, gradient)
+            for output in flowing:
+                if output is not None:
+                    output.grad = wp.zeros_like(output.grad)  # as a kernel does. The target may still use the old one
+                    tape_gradients[output] = output.grad
+
+    tape_gradients = tape.gradients
+    tape.record_func(backward, [array for array in (*inputs, *flowing) if array is not None])
+
+
+def _accumulate(total: Array, gradient: Array) -> None:
+    if total.device.is_cpu:  # no kernel to compile
+        host = _on_host(total)
+        host += _on_host(gradient)
+    else:
+        total += gradient
+
+
+class _Tape(Recording):
+    def __init__(self, call: Call, inputs: Arrays, tracked: Sequence[bool]) -> None:
+        self.outputs = ()
+        self._inputs = inputs
+        for array, wanted in zip(inputs, tracked, strict=True):
+            array.requires_grad = wanted  # a buffer of our own, never the caller's
+        self._tape = wp.Tape()
+        self._is_used = False
+        with _recording_on(self._tape):
+            self.outputs = call.invoke(inputs)
+        self.connected = [output.requires_grad and ENDPOINT.is_float(output) for output in self.outputs]
+        self._check_connections()
+
+    def __del__(self) -> None:
+        _drop_gradients(self.outputs)
+
+    def pull(self, cotangents: Arrays, retain: bool) -> Arrays:
+        if self._is_used:
+            for array in (*self._inputs, *self.outputs):
+                if array.requires_grad:
+                    array.grad.zero_()
+            self._tape.zero()
+        for output, cotangent in zip(self.outputs, cotangents, strict=True):
+            if cotangent is not None and output.size:
+                _accumulate(output.grad, cotangent)  # two outputs may be one array
+        self._is_used = True
+        with _recording_on(None):
+            self._tape.backward()
+        return [wp.clone(array.grad) if retain and array.requires_grad else array.grad for array in self._inputs]
+
+    def push(self, tangents: Arrays) -> Arrays:
+        raise RuntimeError("unleak.wrap: Warp has no forward mode. Use reverse mode (backward) with target='warp'.")
+
+    def _check_connections(self) -> None:
+        """Warp silently gives zeros where an array on the way lacks a gradient."""
+        needed = {output.ptr for output in self.outputs} - {array.ptr for array in self._inputs}
+        for launch in reversed(self._tape.launches):
+            if callable(launch):
+                continue
+            read, written = ([a for a in arrays if isinstance(a, wp.array)] for arrays in launch[3:5])
+            if any(array.requires_grad for array in read):
+                for array in written or read:
+                    if not array.requires_grad and array.ptr in needed and ENDPOINT.is_float(array):
+                        raise RuntimeError(
+                            f"unleak.wrap: an array that kernel {launch[0].key} writes has no gradient, so none would "
+                            "flow through it. Allocate it with `requires_grad=True`."
+                        )
+            needed.update(array.ptr for array in (read if written else ()))
+
+
+ENDPOINT = Warp()
