@@ -70,6 +70,7 @@ class Heap:
         self._framework_shape = framework_shape
         self._shapes: dict[int, Shape] = {id(Root): RootShape(Root)}
         self._holders: dict[int, object] = {id(space): None for space in module_namespaces()}
+        self._class_authors: dict[int, Author] = {}
         self._namespaces: list[object] = []
         self._queue: deque[tuple[Site, list[object]]] = deque()
         self._graphs: dict[tuple[Site, str], list[tuple[object, object]]] = {}
@@ -111,7 +112,9 @@ class Heap:
             return True
         if not issubclass(cls, type):
             return False
-        author = self.authors.of_class(obj)  # type: ignore[arg-type]
+        author = self._class_authors.get(id(obj))
+        if author is None:
+            author = self._class_authors[id(obj)] = self.authors.of_class(obj)  # type: ignore[arg-type]
         return author is Author.UNLEAK or (author is not Author.USER and not self.enter_libraries)
 
     def edges(self, obj: object) -> list[Edge]:

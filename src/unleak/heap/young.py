@@ -35,14 +35,14 @@ class Marker:
         """
         if not _KNOWN_LAYOUT:
             return gc.get_objects()
-        recent = gc.get_objects(0) + gc.get_objects(1)
+        youngest = gc.get_objects(0)  # first, or it would hold the other list, and lead to all that is in it
+        recent = gc.get_objects(1) + youngest
         if any(obj is self._tracked for obj in recent):
-            return recent
-        return recent + (self._follow_list() if alone else self._slice_list())
+            return self._after_marker(recent)
+        return recent + (self._follow_list() if alone else self._after_marker(gc.get_objects(2)))
 
-    def _slice_list(self) -> list[object]:
-        oldest = gc.get_objects(2)
-        return oldest[next((index for index, obj in enumerate(oldest) if obj is self._tracked), 0) :]
+    def _after_marker(self, objects: list[object]) -> list[object]:
+        return objects[next((index for index, obj in enumerate(objects) if obj is self._tracked), 0) :]
 
     def _follow_list(self) -> list[object]:
         heads = _youngest_head()
