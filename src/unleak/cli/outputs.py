@@ -4,16 +4,25 @@ import argparse
 import contextlib
 import os
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from unleak.cli.errors import UsageError
 from unleak.findings import Report, Verdict
 
 LEAK_STATUS = 3
+_UNWRITTEN_STATUS = 2
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", metavar="PATH", type=Path, help="also write the report as JSON")
+    add_shared_options(parser)
+    parser.epilog = "In a PATH, {rank} stands for the RANK environment variable, or 0 if that is not set."
+
+
+def add_shared_options(parser: argparse.ArgumentParser) -> None:
+    """Those that `unleak report` has too."""
+    parser.add_argument("--html", metavar="PATH", type=Path, help="also write the report as one HTML page")
     parser.add_argument("--strict", action="store_true", help="exit with 3 for growth and inconclusive too")
 
 
@@ -21,39 +30,59 @@ class Outputs:
     """The paths are tried at once, so that an hour's run is not lost to a typing mistake."""
 
     def __init__(self, options: argparse.Namespace, inputs: list[str]) -> None:
-        self._json: Path | None = options.json
+        self._json = _with_rank(options.json) if options.json else None
+        self._html = _with_rank(options.html) if options.html else None
         self._is_strict: bool = options.strict
-        if self._json:
-            _check_writable(self._json, inputs)
+        for path in filter(None, (self._json, self._html)):
+            check_writable(path, inputs)
+        if self._json and self._html and os.path.realpath(self._json) == os.path.realpath(self._html):
+            raise UsageError(f"--json and --html both name {self._html}")
 
     def deliver(self, report: Report) -> int:
         from unleak.render import terminal  # rich takes a while to import, and the program should start first
 
-        status = (
-            LEAK_STATUS
-            if report.verdict is Verdict.LEAK or (self._is_strict and report.verdict is not Verdict.CLEAN)
-            else 0
-        )
-        problem = ""
-        try:
-            if self._json:
-                self._json.write_text(report.to_json())
-        except OSError as error:
-            problem = f"unleak: cannot write the report to {self._json}: {error.strerror}\n"
+        problems = _write(self._json, report.to_json()) if self._json else ""
+        problems += write_html(self._html, {"": report}) if self._html else ""
         with contextlib.suppress(OSError):  # the terminal may have gone, with the hang-up that ended the program
             terminal.print_report(report, sys.stderr)
-            sys.stderr.write(problem)
-        return status or (2 if problem else 0)
+            sys.stderr.write(problems)
+        return exit_status([report], self._is_strict, has_failed=bool(problems))
 
 
-def _check_writable(path: Path, inputs: list[str]) -> None:
+def exit_status(reports: Iterable[Report], is_strict: bool, has_failed: bool) -> int:
+    verdicts = {report.verdict for report in reports}
+    if Verdict.LEAK in verdicts or (is_strict and verdicts != {Verdict.CLEAN}):
+        return LEAK_STATUS
+    return _UNWRITTEN_STATUS if has_failed else 0
+
+
+def check_writable(path: Path, inputs: list[str]) -> None:
     try:
         if not os.path.lexists(path):
             path.touch()
-            path.unlink()
+            path.unlink(missing_ok=True)  # another rank may be trying the same path
         elif any(os.path.exists(given) and path.samefile(given) for given in inputs):
             raise UsageError(f"the report would overwrite {path}")
         elif not path.is_fifo():
             path.open("a").close()
     except OSError as error:
         raise UsageError(f"cannot write the report to {path}: {error.strerror}") from None
+
+
+def write_html(path: Path, reports: Mapping[str, Report]) -> str:
+    """The line that says what went wrong, if anything did."""
+    from unleak.render import html  # jinja2 is as slow to import as rich
+
+    return _write(path, html.page(reports))
+
+
+def _write(path: Path, text: str) -> str:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        return f"unleak: cannot write the report to {path}: {error.strerror}\n"
+    return ""
+
+
+def _with_rank(path: Path) -> Path:
+    return Path(str(path).replace("{rank}", os.environ.get("RANK") or "0"))

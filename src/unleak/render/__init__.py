@@ -1,1 +1,1 @@
-"""Reports as text."""
+"""Reports as text and as HTML."""

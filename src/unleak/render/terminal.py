@@ -1,5 +1,6 @@
 """The report for a terminal or a log file. It is built from `Text`, so the program's words are never markup."""
 
+from collections.abc import Mapping
 from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -7,8 +8,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from unleak.findings import Finding, Report, Verdict
-from unleak.render import words
+from unleak.findings import Finding, Report
+from unleak.render import grouping, words
 
 _STYLES = {
     "leak": "bold red",
@@ -24,9 +25,17 @@ _DEEPEST = 5
 
 def print_report(report: Report, stream: TextIO) -> None:
     console = _console(stream)
-    with console.capture() as capture:
-        console.print(_report(report, console.options.ascii_only))
-    stream.write("\n" + "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines()))
+    stream.write("\n" + _lines(console, _report(report, console.options.ascii_only)))
+    stream.flush()
+
+
+def print_reports(reports: Mapping[str, Report], stream: TextIO) -> None:
+    """Side by side under their names, unless there is only one."""
+    if len(reports) == 1:
+        print_report(next(iter(reports.values())), stream)
+        return
+    console = _console(stream)
+    stream.write(_lines(console, _comparison(reports, console.options.ascii_only)))
     stream.flush()
 
 
@@ -42,6 +51,12 @@ def _console(stream: TextIO) -> Console:
     return console
 
 
+def _lines(console: Console, content: RenderableType) -> str:
+    with console.capture() as capture:
+        console.print(content)
+    return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
+
+
 def _text(text: str, style: str = "") -> Text:
     return Text(words.printable(text), style)
 
@@ -53,30 +68,65 @@ def _prose(text: str) -> Text:
 
 
 def _report(report: Report, ascii_only: bool) -> RenderableType:
-    verdict = report.verdict.upper() if report.verdict in (Verdict.LEAK, Verdict.GROWTH) else report.verdict.value
-    parts: list[RenderableType] = [
-        _text("unleak: ") + Text(verdict, _STYLES[report.verdict]) + _text(words.headline(report))
-    ]
-    parts += [Padding(_finding(finding, report, ascii_only), (1, 0, 0, 2)) for finding in report.findings]
-    if remarks := [_text(remark, "dim") for remark in words.remarks(report)]:
-        parts.append(Padding(Group(*remarks), (1, 0, 0, 2)))
-    return Group(*parts)
+    headline = _text("unleak: ") + _verdict(report) + _text(words.headline(report))
+    findings = [_finding(finding, report, ascii_only) for finding in report.findings]
+    return _layout(headline, findings, words.remarks(report))
+
+
+def _comparison(reports: Mapping[str, Report], ascii_only: bool) -> RenderableType:
+    findings = [_equal_findings(group, len(reports), ascii_only) for group in grouping.group_findings(reports)]
+    headline = _text(f"unleak: {words.tally(reports.values())}")
+    return _layout(headline, [_summary(reports), *findings], grouping.group_remarks(reports))
+
+
+def _layout(headline: Text, sections: list[RenderableType], remarks: list[str]) -> RenderableType:
+    closing = [Group(*(_text(remark, "dim") for remark in remarks))] if remarks else []
+    return Group(headline, *(Padding(section, (1, 0, 0, 2)) for section in (*sections, *closing)))
+
+
+def _verdict(report: Report) -> Text:
+    return Text(words.verdict(report), _STYLES[report.verdict])
+
+
+def _summary(reports: Mapping[str, Report]) -> Table:
+    table = Table(box=None, padding=(0, 3, 0, 0), pad_edge=False)
+    table.add_column("Report", overflow="fold")
+    table.add_column("Verdict", no_wrap=True)
+    for heading in ("Per step", "Steps"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for name, report in reports.items():
+        table.add_row(_text(name), _verdict(report), *map(_text, words.figures(report)))
+    return table
+
+
+def _equal_findings(group: grouping.EqualFindings, report_count: int, ascii_only: bool) -> RenderableType:
+    gravest = group.gravest
+    table = Table.grid(padding=(0, 3, 0, 0))
+    table.add_column(overflow="fold")
+    table.add_column(overflow="fold")
+    for sighting in group.sightings:
+        table.add_row(_text(sighting.name), _text(words.pace_beside(sighting.finding, sighting.report, gravest)))
+    heading = _severity(gravest) + _text(f" in {group.report_count} of {report_count} reports:")
+    return Group(heading, Padding(table, (0, 0, 0, 2)), _diagnosis(gravest, ascii_only))
+
+
+def _severity(finding: Finding) -> Text:
+    return Text(finding.severity.capitalize(), _STYLES[finding.severity])
 
 
 def _finding(finding: Finding, report: Report, ascii_only: bool) -> RenderableType:
-    parts: list[RenderableType] = []
+    diagnosis = _diagnosis(finding, ascii_only)
     if len(report.findings) > 1 or finding.severity != report.verdict.value or set(finding.devices) - {"cpu"}:
-        loop = (
-            f" (loop at {words.place(finding.loop.location)})" if finding.loop and finding.loop != report.loop else ""
-        )
-        rate = f", {words.rate(finding)}{loop}" if finding.bytes_per_step else ""
-        parts.append(Text(finding.severity.capitalize(), _STYLES[finding.severity]) + _text(rate + ":"))
-    explanation = finding.explanation
+        pace = words.pace(finding, report)
+        return Group(_severity(finding) + _text(f", {pace}:" if pace else ":"), diagnosis)
+    return diagnosis
+
+
+def _diagnosis(finding: Finding, ascii_only: bool) -> RenderableType:
+    parts: list[RenderableType] = []
     if finding.blame:
         parts.append(_text(words.place(finding.blame), "bold") + _text(f"   {finding.blame.source}"))
-    elif explanation[:1].islower():
-        explanation = f"A line that unleak did not see {explanation}"
-    parts.append(_prose(explanation))
+    parts.append(_prose(words.explanation(finding)))
     if finding.chain:
         parts.append(Padding(_chain(finding, ascii_only), (1, 0, 0, 0)))
     parts.append(Padding(Text("Fix: ", "bold green") + _prose(finding.fix), (1, 0, 0, 0)))

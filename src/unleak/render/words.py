@@ -2,10 +2,12 @@
 
 import os
 import unicodedata
+from collections import Counter
+from collections.abc import Collection
 
 from rich.filesize import decimal
 
-from unleak.findings import Finding, Link, Location, Report, Verdict
+from unleak.findings import Finding, Kind, Link, Location, Report, Verdict
 
 
 def size(nbytes: int) -> str:
@@ -33,6 +35,52 @@ def rate(finding: Finding) -> str:
     if set(finding.devices) - {"cpu"}:
         text += f" ({', '.join(f'{size(nbytes)} on {device}' for device, nbytes in finding.devices.items())})"
     return text
+
+
+def pace(finding: Finding, report: Report) -> str:
+    """The rate, with its loop where that is not the report's. A note may have none."""
+    loop = f" (loop at {place(finding.loop.location)})" if finding.loop and finding.loop != report.loop else ""
+    return rate(finding) + loop if finding.bytes_per_step else ""
+
+
+def pace_beside(finding: Finding, report: Report, gravest: Finding) -> str:
+    """One report's row under a finding that several share."""
+    severity = "" if finding.severity is gravest.severity else finding.severity.value
+    return ", ".join(filter(None, (pace(finding, report), severity)))
+
+
+def holder(finding: Finding) -> str:
+    """The variable at the head of the chain, or the reference that closes the cycle."""
+    if not finding.chain:
+        return finding.library or ("native code" if finding.kind is Kind.NATIVE_GROWTH else "an unknown holder")
+    first = finding.chain[0]
+    if finding.cycle:
+        # Without its shape, which may differ from rank to rank.
+        start = first.object.partition("[")[0]
+        return " ".join(("cycle through", start, *(link.via for link in finding.chain[1:2])))
+    return first.via or first.object
+
+
+def explanation(finding: Finding) -> str:
+    """With a subject, where there is no blamed line to be one."""
+    if not finding.blame and finding.explanation[:1].islower():
+        return f"A line that unleak did not see {finding.explanation}"
+    return finding.explanation
+
+
+def verdict(report: Report) -> str:
+    return report.verdict.upper() if report.verdict in (Verdict.LEAK, Verdict.GROWTH) else report.verdict.value
+
+
+def tally(reports: Collection[Report]) -> str:
+    counts = Counter(report.verdict for report in reports)
+    return f"{len(reports)} reports ({', '.join(f'{counts[each]} {each}' for each in Verdict if counts[each])})"
+
+
+def figures(report: Report) -> tuple[str, str]:
+    """The rate and the steps, for a table of reports."""
+    nbytes = report.bytes_per_step
+    return size(nbytes) if nbytes else "-", f"{report.loop.steps:,}" if report.loop else "-"
 
 
 def headline(report: Report) -> str:

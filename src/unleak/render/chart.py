@@ -1,0 +1,96 @@
+"""The geometry of the charts of memory against steps."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from unleak.findings import Loop
+from unleak.render import words
+from unleak.render.grouping import EqualFindings, Sighting
+
+WIDTH, HEIGHT = 860, 250
+LEFT, RIGHT, TOP, BOTTOM = 76, 830, 12, 222
+_MOST_INTERVALS = 6
+
+
+@dataclass(frozen=True)
+class Tick:
+    position: float
+    label: str
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    label: str
+
+
+@dataclass(frozen=True)
+class Curve:
+    number: int  # of its finding on the page
+    points: list[Point]
+
+
+@dataclass(frozen=True)
+class Chart:
+    loop: Loop | None
+    curves: list[Curve]
+    step_ticks: list[Tick]
+    size_ticks: list[Tick]
+
+
+@dataclass(frozen=True)
+class _Axis:
+    marks: range
+    start: int
+    end: int
+
+    def position(self, value: int) -> float:
+        share = (value - self.marks[0]) / (self.marks[-1] - self.marks[0])
+        return round(self.start + share * (self.end - self.start), 1)
+
+    def ticks(self, spell: Callable[[int], str]) -> list[Tick]:
+        return [Tick(self.position(mark), spell(mark)) for mark in self.marks]
+
+
+def charts(groups: Sequence[EqualFindings]) -> list[Chart]:
+    """One for each loop, since the steps of two loops are not the same unit."""
+    by_loop: dict[Hashable, list[tuple[int, Sighting]]] = defaultdict(list)
+    for number, group in enumerate(groups, 1):
+        for sighting in group.sightings:
+            if sighting.finding.history:
+                loop = sighting.finding.loop
+                by_loop[loop and (os.path.basename(loop.location.file), loop.location.line)].append((number, sighting))
+    return [_chart(numbered) for numbered in by_loop.values()]
+
+
+def _chart(numbered: list[tuple[int, Sighting]]) -> Chart:
+    samples = [sample for _, sighting in numbered for sample in sighting.finding.history]
+    steps = _Axis(_round_marks([step for step, _ in samples]), LEFT, RIGHT)
+    sizes = _Axis(_round_marks([held for _, held in samples]), BOTTOM, TOP)
+
+    def point(name: str, step: int, held: int) -> Point:
+        label = f"{words.size(held)} at step {step:,}" + (f" in {name}" if name else "")
+        return Point(steps.position(step), sizes.position(held), label)
+
+    curves = [
+        Curve(number, [point(sighting.name, *sample) for sample in sighting.finding.history])
+        for number, sighting in numbered
+    ]
+    return Chart(numbered[0][1].finding.loop, curves, steps.ticks("{:,}".format), sizes.ticks(_signed_size))
+
+
+def _round_marks(values: list[int]) -> range:
+    """At least two, which take in zero and every value."""
+    low, high = min(0, *values), max(1, *values)
+    least = max(1, (high - low) / _MOST_INTERVALS)
+    power: int = 10 ** math.floor(math.log10(least))
+    interval = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
+    return range(low // interval * interval, high + interval, interval)
+
+
+def _signed_size(nbytes: int) -> str:
+    return ("-" if nbytes < 0 else "") + words.size(abs(nbytes))
