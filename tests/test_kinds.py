@@ -102,6 +102,44 @@ CASES = [
         "growing-graph", "state", 8 * INPUT + 12_000, "state = tuple(t.detach() for t in state)",
     ),
     Case(
+        "running statistic in a closure",
+        """
+        def smoother():
+            running = 0.0
+            def update(value):
+                nonlocal running
+                running = 0.9 * running + 0.1 * value  ## running = 0.9 * running + 0.1 * value.item()
+            return update
+        smooth = smoother()
+        for step in range(30):
+            smooth(model(batch()).mean())
+        """,
+        "growing-graph", "captures running", INPUT + HIDDEN,
+    ),
+    Case(
+        "a list that is rebuilt",
+        """
+        scores = []
+        for step in range(30):
+            scores = scores + [model(batch()).mean()]  ## scores = scores + [model(batch()).mean().item()]
+        """,
+        "kept-graph", "scores", INPUT + HIDDEN, "`model(batch()).mean().item()`",
+    ),
+    Case(
+        "an exception that holds its own frame",
+        """
+        def attempt():
+            hidden = torch.randn(128, 256)
+            try:
+                raise ValueError
+            except ValueError as error:
+                last = error  ## last = str(error)
+        for step in range(30):
+            attempt()
+        """,
+        "waiting-cycle", "local last", HIDDEN, "del last",
+    ),
+    Case(
         "write into a buffer",
         """
         bank = torch.zeros(30, 8)

@@ -60,7 +60,7 @@ def _sentence(opening: str, rest: str) -> str:
     return opening + rest if opening else rest[0].upper() + rest[1:]
 
 
-def kept_graph(case: Case, saves_tensors: bool) -> Advice:
+def kept_graph(case: Case, saves_tensors: bool, is_mostly_data: bool) -> Advice:
     if not case.dialect.no_grad:
         what = f"each step's {case.dialect.graph}, with the arrays that no backward pass has released from it"
     elif case.no_grad:
@@ -69,7 +69,10 @@ def kept_graph(case: Case, saves_tensors: bool) -> Advice:
         what = "each step's autograd graph, and the tensors that backward has not released from it"
     else:
         what = "each step's autograd graph. Backward frees a graph's saved tensors, but never its nodes"
-    return Advice(f"{case.keeps} {what}.", _sentence(case.no_grad, f"{case.verb} {case.without_graph}."))
+    fix = _sentence(case.no_grad, f"{case.verb} {case.without_graph}.")
+    if is_mostly_data:
+        fix += f" Most of the growth is the values themselves, though, so also keep fewer of them in `{case.holder}`."
+    return Advice(f"{case.keeps} {what}.", fix)
 
 
 def ctx_state(case: Case, attribute: str, place: str) -> Advice:
@@ -99,7 +102,10 @@ def growing_graph(case: Case, operations: frozenset[Operation]) -> Advice:
     holder = f"`{case.holder}`"
     cut = f"tuple({case.dialect.detach.format('t')} for t in {{}})" if case.in_tuple else case.dialect.detach
     detached = f"`{case.holder} = {cut.format(case.holder)}`"
-    if Operation.WRITE in operations:
+    if case.holder.endswith(".grad"):
+        how = f"accumulates a gradient that has a graph in {holder}, which then holds the graph of every step"
+        fix = "set the gradients to None between steps, or use `torch.autograd.grad` with `create_graph=True`."
+    elif Operation.WRITE in operations:
         how = f"writes a value that has a graph into {holder}, which makes the buffer part of every step's graph"
         fix = f"write {case.spelled(case.dialect.detach, 'a detached value')}."
     elif operations <= {Operation.ADD}:
@@ -115,7 +121,7 @@ def growing_graph(case: Case, operations: frozenset[Operation]) -> Advice:
         how = f"carries {holder} into the next step together with its graph, so one graph spans every step"
         fix = f"cut the history between steps: {detached}."
         if case.runs_backward and case.dialect.no_grad:
-            fix += " Backward then needs no `retain_graph=True`."
+            fix += " Then drop any `retain_graph=True`. If it is being optimised, call `.requires_grad_()` on it again."
     return Advice(how + ".", _sentence(case.no_grad, fix))
 
 
@@ -225,6 +231,20 @@ def closure_cure(variable: str) -> Cure:
     )
 
 
+def recursion_cure(name: str) -> Cure:
+    return Cure(
+        f"defines an inner function that calls itself, so `{name}` holds itself and all that it captures",
+        f"Move `{name}` to the top level and pass it what it needs, or end the outer function with `del {name}`.",
+    )
+
+
+def exception_cure(name: str) -> Cure:
+    return Cure(
+        f"keeps an exception in `{name}`, and its traceback holds this very frame with all its locals",
+        f"Keep only its text, or `del {name}` before the function returns.",
+    )
+
+
 def bound_method_cure(name: str) -> Cure:
     return Cure(
         f"stores one of the object's own bound methods in `{name}`, so the object refers to itself",
@@ -248,5 +268,6 @@ def native_growth(holds: str | None) -> Advice:
     return Advice(
         "Memory grows that no Python object, array or graph accounts for. The holder is native code, "
         "such as an extension or a library's own cache.",
-        "Run a native heap profiler, such as heaptrack, to find the call that allocates it.",
+        "Run a native heap profiler, such as heaptrack, to find the call that allocates it. If the shapes of your "
+        "inputs keep changing, try fixed ones first: convolution libraries cache a kernel for each shape.",
     )

@@ -14,6 +14,7 @@ from unleak.diagnosis.statements import (
     Statement,
     Statements,
     Store,
+    added_item,
     arguments,
     first_name,
     last_name,
@@ -106,7 +107,7 @@ class Blamer:
         """Who gives the array at the end of `route` its new graph at every step."""
         array = route[-1].target
         origin = self.origin(array)
-        names = {name_of(step) for step in route}
+        names = {name_of(step) or step.label.removeprefix(CAPTURED) for step in route}
         if origin and origin.run:
             for store in origin.run.statement.stores:
                 if store.name in names or self._names(origin.run, store.target, array):
@@ -150,7 +151,7 @@ class Blamer:
         """How the blamed line writes the object at the end of `way`, which leads into what the line stores."""
         if blame.run is None or not way:
             return blame.quoted
-        expression = blame.value
+        expression = blame.value if len(way) > 1 else added_item(blame.value)
         for step in way[1:]:
             expression = member(expression, self._heap.shape(step.source).spell(*step))
         return quote(self._passed(blame.run, blame.value, [way[-1].target]) or expression)

@@ -8,7 +8,7 @@ from unleak.diagnosis.blame import Blame, Blamer
 from unleak.diagnosis.chains import Chains
 from unleak.diagnosis.recognise import recognise
 from unleak.findings import Finding, Kind, Severity
-from unleak.heap.python_shapes import CAPTURED
+from unleak.heap.python_shapes import CAPTURED, LOCAL
 from unleak.heap.shape import Cure, Role
 from unleak.heap.walk import Heap, Step
 
@@ -73,7 +73,10 @@ def _cure(heap: Heap, loop: list[Step], blame: Blame | None) -> Cure:
     shape, target = heap.shape(closing.source), heap.shape(closing.target)
     name = shape.spell(closing.source, closing.label, closing.target).removeprefix(".")
     if closing.label.startswith(CAPTURED):
-        return advice.closure_cure(closing.label.removeprefix(CAPTURED))
+        variable = closing.label.removeprefix(CAPTURED)
+        return advice.recursion_cure(variable) if len(loop) == 1 else advice.closure_cure(variable)
+    if closing.label.startswith(LOCAL) and issubclass(type(closing.target), BaseException):
+        return advice.exception_cure(closing.label.removeprefix(LOCAL))
     for step in loop[:1] if blame and blame.direct else loop:
         if cure := heap.shape(step.source).cure(step.source, step.label):
             return cure

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, final
 
 from unleak.diagnosis.snapshot import LoopState, Summary, Totals
-from unleak.diagnosis.trend import ENOUGH_RISES, Point, Trend, piling_up, steady
+from unleak.diagnosis.trend import ENOUGH_RISES, Point, Trend, is_unbroken, piling_up, steady
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST, Role
 
@@ -157,6 +157,8 @@ class Series:
         # Slow strays are the libraries' own bookkeeping.
         if trend is None or trend.rate < (_LEAST_STRAY_RATE if is_stray and not is_graph else _LEAST_RATE):
             return
+        if is_stray and not is_graph and not is_unbroken(points, trend):  # old objects pass for young now and then
+            return
         first, last = summaries[trend.start], max(summaries, key=size)
         passes = [s.moment.loops[self.state.parent or self.loop].iterations for s in (first, summaries[-1])]
         yield Growth(
@@ -181,8 +183,7 @@ class Series:
             trend = steady(points) if points else None
             if trend is None or trend.rate < least_rate or trend.gain < least_gain:
                 continue
-            recent = zip(points[-ENOUGH_RISES - 1 :], points[-ENOUGH_RISES:], strict=False)
-            if all(b.value - a.value >= 0.3 * trend.rate * (b.step - a.step) for a, b in recent):
+            if is_unbroken(points, trend):
                 history = tuple((int(p.step), int(p.value - points[trend.start].value)) for p in points[trend.start :])
                 yield Growth(
                     NATIVE, (), self.loop, trend, devices={HOST: round(trend.rate)}, history=history, is_stray=True

@@ -44,8 +44,10 @@ def _graph(sample: Sample, gains: Gains, case: Case, blamer: Blamer) -> tuple[Ki
             store = blamer.for_reference(step, [step.target])
             place = f" (line {store.location.line})" if store else ""
             return Kind.CTX_STATE, advice.ctx_state(case, shape.spell(*step), place)
-    in_graphs = (site for site, gain in gains if gain.own > 0 and any(s.role is Role.NODE for s in site.lineage()))
-    return Kind.KEPT_GRAPH, advice.kept_graph(case, saves_tensors=any(site.buffers for site in in_graphs))
+    in_graphs = [(site, gain) for site, gain in gains if any(above.role is Role.NODE for above in site.lineage())]
+    saves_tensors = any(site.buffers and gain.own > 0 for site, gain in in_graphs)
+    data = sum(gain.own for site, gain in gains if site.buffers) - sum(g.own for site, g in in_graphs if site.buffers)
+    return Kind.KEPT_GRAPH, advice.kept_graph(case, saves_tensors, data > sum(gain.own for _, gain in gains) / 2)
 
 
 def _pins_base(gains: Gains) -> bool:

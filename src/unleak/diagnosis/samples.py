@@ -52,8 +52,9 @@ def of_site(heap: Heap, site: Site, growth: Growth) -> Sample:
     largest = max(members, key=lambda member: growth.gains[member.key].total if member.key in growth.gains else 0)
     holders = set(map(id, site.objects))
     items = [item for item in largest.objects if id(heap.holder(item)) in holders] or largest.objects[:1]
-    samples = [through(heap, item) for item in reversed(items[-_CANDIDATES:])]
-    return max(samples, key=lambda s: (s.first(Role.NODE) is not None, payload(heap, s.kept[-1].target)))
+    newest_of_each = list({id(heap.holder(item)): item for item in items}.values())[:_CANDIDATES]
+    samples = [through(heap, item) for item in [*reversed(items[-_CANDIDATES:]), *newest_of_each]]
+    return max(samples, key=lambda s: (payload(heap, s.kept[-1].target), s.first(Role.NODE) is not None))
 
 
 def through(heap: Heap, item: object) -> Sample:

@@ -114,6 +114,18 @@ def member(expression: ast.expr | None, via: str) -> ast.expr | None:
     return parts.get(via)
 
 
+def added_item(expression: ast.expr | None) -> ast.expr | None:
+    """`x` for `x`, for `[x]` as given to `extend`, and for `items + [x]`."""
+    match expression:
+        case ast.List(elts=[*_, last]) | ast.Tuple(elts=[*_, last]):
+            return None if isinstance(last, ast.Starred) else last
+        case ast.BinOp(op=ast.Add(), right=ast.List() | ast.Tuple() as display):
+            return added_item(display)
+        case ast.ListComp(elt=item) | ast.GeneratorExp(elt=item):
+            return item
+    return expression
+
+
 def quote(expression: ast.expr | None) -> str | None:
     """The expression in a form that a method call can be appended to, unless it is too long to read."""
     if expression is None:

@@ -66,6 +66,11 @@ def piling_up(points: list[Point]) -> Trend | None:
     return Trend(rate, 0, steps, peak, len(slopes) / (len(points) - 1)) if peak >= 8 * rate else None
 
 
+def is_unbroken(points: list[Point], trend: Trend) -> bool:
+    """A stricter test for noisy measures: each of the latest intervals keeps up a fair part of the rate."""
+    return all(interval.gain >= 0.3 * trend.rate * interval.steps for interval in _intervals(points)[-ENOUGH_RISES:])
+
+
 def _last_reset(points: list[Point]) -> tuple[int, float]:
     """The index after the last real drop, and the most that had built up before any drop."""
     start, peak = 0, 0.0

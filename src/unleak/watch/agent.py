@@ -48,7 +48,7 @@ class Agent:
         self._status = Status()
         self._is_running = True
         self._pid = os.getpid()
-        self._thread_hook = self._on_thread_start
+        self._thread_hook, self._fallback = self._on_thread_start, self._pass_on  # one object each, to be recognised
 
     def start(self) -> None:
         atexit.register(self._finish)
@@ -162,7 +162,7 @@ class Agent:
         if lookout.are_meters_due():
             is_wanted = self._take_stock([thread.tracer for thread in threads])
             is_untidy = self._cleaner is not None and self._cleaner.is_due()
-        if any(thread.has_other_tracer() for thread in threads):
+        if any(thread.has_other_tracer(self._fallback) for thread in threads):
             self._limit(_OTHER_TRACER)
             return
         tops = sys._current_frames()
@@ -178,7 +178,7 @@ class Agent:
                 tracer.is_errand = not is_due and is_untidy and tracer.root is not None
             if (is_due or (tracer.is_errand and not tracer.is_open)) and self._is_running:
                 self.meters.refresh(with_free=True)
-                thread.trace(top, self._pass_on)
+                thread.trace(top, self._fallback)
 
     def _end_program(self) -> None:
         """As if each looping thread had called `sys.exit`, so that `finally` blocks run and output is flushed."""
@@ -199,7 +199,9 @@ class Agent:
 
     def _finish(self) -> None:
         if os.getpid() == self._pid:
-            if sys.gettrace() is not None and any(thread.has_other_tracer() for thread in self._threads.all()):
+            if sys.gettrace() is not None and any(
+                thread.has_other_tracer(self._fallback) for thread in self._threads.all()
+            ):
                 self._limits.add(_OTHER_TRACER)
             self._stop()
             self._send_status(self._status.longest_loop, self._status.is_idle)

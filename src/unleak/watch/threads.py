@@ -27,10 +27,10 @@ class Thread:
         self._words = words
         self._trampoline = words[self._slot - 2]
 
-    def has_other_tracer(self) -> bool:
+    def has_other_tracer(self, fallback: object) -> bool:
         """Whether a debugger or a coverage tool is tracing the thread. Those come first."""
-        callback = id(self.tracer.callback)
-        return self.is_alive and self._words[self._slot] not in (0, callback)
+        ours = (0, id(self.tracer.callback), id(fallback))
+        return self.is_alive and self._words[self._slot] not in ours
 
     def is_untraced(self) -> bool:
         """Python drops a trace function that raises, and `torch.compile` and others switch it off for a while."""
