@@ -276,6 +276,20 @@ def test_a_copy_that_hangs_is_killed_and_owned_up_to(workspace):
     assert "hung or died" in outcome.report["limits"][0]
 
 
+def test_an_error_in_the_agent_spares_the_program_and_is_never_clean(workspace):
+    source = """
+        from unleak.watch import pacer
+        for step in range(40):
+            model(batch())
+            if step == 25:
+                pacer._work = None
+        print("finished")
+    """
+    outcome = workspace.run(workspace.write(source, prelude=TORCH))
+    assert (outcome.status, outcome.stdout, outcome.verdict) == (0, "finished\n", "inconclusive")
+    assert "error of its own: TypeError" in outcome.report["limits"][0]
+
+
 def test_a_file_as_windows_saves_it(workspace):
     source = "# -*- coding: utf-8 -*-\n" + TORCH + LEAK.format(steps=15).replace("kept", "größen")
     (workspace.folder / "mein café.py").write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())

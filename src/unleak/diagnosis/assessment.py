@@ -233,7 +233,11 @@ def _distinct(findings: list[Finding]) -> list[Finding]:
 def _plus(growth: Growth, others: list[Growth]) -> Growth:
     extra = sum(other.trend.rate for other in others if other.loop == growth.loop)
     devices = growth.devices | {HOST: growth.devices[HOST] + round(extra)}
-    return replace(growth, trend=growth.trend._replace(rate=growth.trend.rate + extra), devices=devices)
+    start = growth.history[growth.trend.start][0]
+    history = tuple((step, held + round(extra * max(step - start, 0))) for step, held in growth.history)
+    return replace(
+        growth, trend=growth.trend._replace(rate=growth.trend.rate + extra), devices=devices, history=history
+    )
 
 
 def _pace(items_per_step: float, unit: str) -> str:

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -47,8 +48,11 @@ class Agent:
         self._cleaner = Cleaner(self.meters) if settings.collects else None
         self._status = Status()
         self._is_running = True
+        self._has_failed = False
         self._pid = os.getpid()
-        self._thread_hook, self._fallback = self._on_thread_start, self._pass_on  # one object each, to be recognised
+        # Bound once, so that they can be recognised.
+        self._thread_hook = self._on_thread_start
+        self.fallback: Callable[..., Any] = self._pass_on
 
     def start(self) -> None:
         atexit.register(self._finish)
@@ -86,13 +90,15 @@ class Agent:
     def failed(self, error: BaseException) -> None:
         """Whatever went wrong, the program goes on without us."""
         self._stop()
+        self._has_failed = True
         self._limit(f"unleak stopped watching after an error of its own: {describe_failure(error)}")
 
     def _send_status(self, longest_loop: findings.Loop | None, is_idle: bool) -> None:
         cleaner = self._cleaner
         left = [f"--collect left some cycles alone: {reason}." for reason in cleaner.left] if cleaner else []
         limits = tuple(sorted([*self._limits, *left]))
-        self._status = Status(frameworks.in_use(), longest_loop, is_idle, limits, cleaner and cleaner.collected)
+        collected = cleaner and cleaner.collected
+        self._status = Status(frameworks.in_use(), longest_loop, is_idle, limits, collected, self._has_failed)
         try:
             self._line.send(self._status)
         except OSError as error:
@@ -162,7 +168,7 @@ class Agent:
         if lookout.are_meters_due():
             is_wanted = self._take_stock([thread.tracer for thread in threads])
             is_untidy = self._cleaner is not None and self._cleaner.is_due()
-        if any(thread.has_other_tracer(self._fallback) for thread in threads):
+        if any(thread.has_other_tracer(self.fallback) for thread in threads):
             self._limit(_OTHER_TRACER)
             return
         tops = sys._current_frames()
@@ -178,7 +184,7 @@ class Agent:
                 tracer.is_errand = not is_due and is_untidy and tracer.root is not None
             if (is_due or (tracer.is_errand and not tracer.is_open)) and self._is_running:
                 self.meters.refresh(with_free=True)
-                thread.trace(top, self._fallback)
+                thread.trace(top, self.fallback)
 
     def _end_program(self) -> None:
         """As if each looping thread had called `sys.exit`, so that `finally` blocks run and output is flushed."""
@@ -200,7 +206,7 @@ class Agent:
     def _finish(self) -> None:
         if os.getpid() == self._pid:
             if sys.gettrace() is not None and any(
-                thread.has_other_tracer(self._fallback) for thread in self._threads.all()
+                thread.has_other_tracer(self.fallback) for thread in self._threads.all()
             ):
                 self._limits.add(_OTHER_TRACER)
             self._stop()

@@ -72,6 +72,9 @@ class Analyst:
         if report.verdict is Verdict.CLEAN and self._assessment.unexplained():
             reason = "Memory grows, but the snapshot that should have explained it failed. Run it again."
             report = replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
+        elif report.verdict is Verdict.CLEAN and self._status.has_failed:
+            reason = "Nothing had grown when unleak stopped watching, but the rest of the run was not seen."
+            report = replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
         if (collected := self._status.collected) and collected.cycles:
             report = replace(report, steps_left=None)
         return replace(report, limits=(*report.limits, *limits), collected=collected)

@@ -34,6 +34,7 @@ class Status:
     is_idle: bool = False  # that loop neither computes nor allocates, so no snapshot was taken of it
     limits: tuple[str, ...] = ()
     collected: Collected | None = None
+    has_failed: bool = False  # the rest of the run was not watched
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Host(Protocol):
     meters: Meters
     chosen: Span | None
     spent: float
+    fallback: Callable[..., Any]  # stands in for `callback` where Python cannot trace just one other thread
 
     @property
     def collections(self) -> int: ...
@@ -146,6 +147,8 @@ class ThreadTracer:
         self.line = line
 
     def tick(self, loop: Loop) -> None:
+        if sys.gettrace() is self.host.fallback:
+            sys.settrace(self.callback)
         if sys.gettrace() is not self.callback:  # a debugger has taken over, and left our frames as they were
             self.close()
             return
