@@ -16,7 +16,7 @@ from conftest import needs_llvm
 from torch.autograd import forward_ad
 
 import unleak
-from unleak.watch.meters import Meters
+from unleak.watcher.meters import Meters
 
 pytestmark = [needs_llvm, pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")]
 jax.config.update("jax_enable_x64", True)

@@ -177,7 +177,7 @@ def test_a_long_chain_is_freed_safely(workspace, fork_works):
     """Without a fork, the walk runs in the program's own process, and only the pins keep it from crashing."""
     source = f"""
         if not {fork_works}:
-            from unleak.watch import fork
+            from unleak.watcher import fork
             fork.Forker.fork = lambda self: None
         total = torch.zeros((), requires_grad=True)
         for _ in range({300_000 if fork_works else 70_000}):
@@ -268,7 +268,7 @@ def test_stop_on_leak_spares_a_graph_that_backward_will_use(workspace):
 
 
 def test_a_copy_that_hangs_is_killed_and_owned_up_to(workspace):
-    source = "import time\nfrom unleak.watch import fork\nfork.isolate = lambda keep: time.sleep(999)" + LEAK.format(
+    source = "import time\nfrom unleak.watcher import fork\nfork.isolate = lambda keep: time.sleep(999)" + LEAK.format(
         steps=12
     )
     outcome = workspace.run(workspace.write(source, prelude=TORCH))
@@ -278,7 +278,7 @@ def test_a_copy_that_hangs_is_killed_and_owned_up_to(workspace):
 
 def test_an_error_in_the_agent_spares_the_program_and_is_never_clean(workspace):
     source = """
-        from unleak.watch import pacer
+        from unleak.watcher import pacer
         for step in range(40):
             model(batch())
             if step == 25:

@@ -38,6 +38,7 @@ class Kind(StrEnum):
     HIDDEN_CYCLE = "hidden-cycle"
     STORED_DATA = "stored-data"
     NATIVE_GROWTH = "native-growth"
+    CHILD_GROWTH = "child-growth"
 
 
 @final
@@ -68,6 +69,22 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Holder:
+    """One way in which memory is held."""
+
+    name: str  # as the program would write it
+    chain: tuple[Link, ...]
+    cycle: bool = False
+    devices: dict[str, int] = field(default_factory=dict)  # the bytes that it holds on each, if they were counted
+    blame: Location | None = None
+    hint: str = ""
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.devices.values())
+
+
+@dataclass(frozen=True)
 class Finding:
     severity: Severity
     kind: Kind
@@ -82,6 +99,11 @@ class Finding:
     loop: Loop | None = None
     history: tuple[tuple[int, int], ...] = ()  # (step, bytes held)
     known_leak: str | None = None  # its name in the table of library leaks
+    fingerprint: str = ""  # the same wherever the code is moved to
+    other_holders: tuple[Holder, ...] = ()  # they keep the same memory, so all must change
+    proof: str = ""  # what was cut in a copy of the process, and with what result
+    proved_bytes: int | None = None  # what that freed
+    proved_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +126,8 @@ class Report:
     command: tuple[str, ...] = ()
     ending: str = ""  # how the program ended, unless it simply finished
     collected: Collected | None = None
+    runs_out_on: str = "cpu"  # the device that `steps_left` is about
+    largest_holders: tuple[Holder, ...] = ()  # when an out-of-memory error ended the program
 
     @property
     def bytes_per_step(self) -> int:

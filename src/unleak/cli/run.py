@@ -11,7 +11,7 @@ from unleak.cli import outputs
 from unleak.cli.errors import UsageError
 from unleak.cli.supervisor import Supervisor
 from unleak.findings import Finding
-from unleak.watch import spans
+from unleak.watcher import spans
 
 SUMMARY = "run a Python program, and report what leaks in it"
 USAGE = "unleak run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"

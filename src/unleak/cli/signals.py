@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
-from unleak.watch.fork import die_with_parent
+from unleak.watcher.fork import die_with_parent
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH")
 _RELAYED = [getattr(signal, name) for name in _NAMES]

@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
 
-import unleak.watch
+import unleak.watcher
 from unleak.cli.signals import Relay
 from unleak.findings import Finding, Report
-from unleak.watch import channel
-from unleak.watch.analyst import Analyst
+from unleak.watcher import channel
+from unleak.watcher.analyst import Analyst
 
-_BOOT = Path(unleak.watch.__file__).with_name("boot")
+_BOOT = Path(unleak.watcher.__file__).with_name("boot")
 _GRACE_SECONDS = 10.0
 
 

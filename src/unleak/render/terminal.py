@@ -1,6 +1,6 @@
 """The report for a terminal or a log file. It is built from `Text`, so the program's words are never markup."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from unleak.findings import Finding, Report
+from unleak.findings import Finding, Holder, Link, Report
 from unleak.render import grouping, words
 
 _STYLES = {
@@ -25,7 +25,7 @@ _DEEPEST = 5
 
 def print_report(report: Report, stream: TextIO) -> None:
     console = _console(stream)
-    stream.write("\n" + _lines(console, _report(report, console.options.ascii_only)))
+    stream.write("\n" + _lines(console, whole_report(report, console.options.ascii_only)))
     stream.flush()
 
 
@@ -41,7 +41,9 @@ def print_reports(reports: Mapping[str, Report], stream: TextIO) -> None:
 
 def print_alert(finding: Finding, stream: TextIO) -> None:
     where = f" at {words.place(finding.blame)}" if finding.blame else ""
-    line = _text("unleak: ") + Text("LEAK", _STYLES["leak"]) + _text(f"{where}, {words.rate(finding)}. Report at exit.")
+    line = (
+        plain("unleak: ") + Text("LEAK", _STYLES["leak"]) + plain(f"{where}, {words.rate(finding)}. Report at the end.")
+    )
     _console(stream).print(line, soft_wrap=True)
 
 
@@ -57,30 +59,42 @@ def _lines(console: Console, content: RenderableType) -> str:
     return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
 
 
-def _text(text: str, style: str = "") -> Text:
+def plain(text: str, style: str = "") -> Text:
     return Text(words.printable(text), style)
 
 
-def _prose(text: str) -> Text:
-    prose = _text(text)
-    prose.highlight_regex(r"`[^`]*`", "cyan")
-    return prose
+def prose(text: str) -> Text:
+    marked = plain(text)
+    marked.highlight_regex(r"`[^`]*`", "cyan")
+    return marked
 
 
-def _report(report: Report, ascii_only: bool) -> RenderableType:
-    headline = _text("unleak: ") + _verdict(report) + _text(words.headline(report))
+def whole_report(report: Report, ascii_only: bool) -> RenderableType:
+    headline = plain("unleak: ") + _verdict(report) + plain(words.headline(report))
     findings = [_finding(finding, report, ascii_only) for finding in report.findings]
+    if report.largest_holders:
+        findings.append(Group(plain(words.OUT_OF_MEMORY, "bold"), holder_table(report.largest_holders)))
     return _layout(headline, findings, words.remarks(report))
+
+
+def holder_table(holders: Sequence[Holder]) -> Table:
+    table = Table.grid(padding=(0, 2, 0, 0))
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(overflow="fold", max_width=_WIDEST_VIA)
+    table.add_column(overflow="fold")
+    for holder in holders:
+        table.add_row(plain(words.size(holder.bytes)), plain(holder.name, "cyan"), prose(words.contents(holder)))
+    return table
 
 
 def _comparison(reports: Mapping[str, Report], ascii_only: bool) -> RenderableType:
     findings = [_equal_findings(group, len(reports), ascii_only) for group in grouping.group_findings(reports)]
-    headline = _text(f"unleak: {words.tally(reports.values())}")
+    headline = plain(f"unleak: {words.tally(reports.values())}")
     return _layout(headline, [_summary(reports), *findings], grouping.group_remarks(reports))
 
 
 def _layout(headline: Text, sections: list[RenderableType], remarks: list[str]) -> RenderableType:
-    closing = [Group(*(_text(remark, "dim") for remark in remarks))] if remarks else []
+    closing = [Group(*(plain(remark, "dim") for remark in remarks))] if remarks else []
     return Group(headline, *(Padding(section, (1, 0, 0, 2)) for section in (*sections, *closing)))
 
 
@@ -95,7 +109,7 @@ def _summary(reports: Mapping[str, Report]) -> Table:
     for heading in ("Per step", "Steps"):
         table.add_column(heading, justify="right", no_wrap=True)
     for name, report in reports.items():
-        table.add_row(_text(name), _verdict(report), *map(_text, words.figures(report)))
+        table.add_row(plain(name), _verdict(report), *map(plain, words.figures(report)))
     return table
 
 
@@ -105,8 +119,8 @@ def _equal_findings(group: grouping.EqualFindings, report_count: int, ascii_only
     table.add_column(overflow="fold")
     table.add_column(overflow="fold")
     for sighting in group.sightings:
-        table.add_row(_text(sighting.name), _text(words.pace_beside(sighting.finding, sighting.report, gravest)))
-    heading = _severity(gravest) + _text(f" in {group.report_count} of {report_count} reports:")
+        table.add_row(plain(sighting.name), plain(words.pace_beside(sighting.finding, sighting.report, gravest)))
+    heading = _severity(gravest) + plain(f" in {group.report_count} of {report_count} reports:")
     return Group(heading, Padding(table, (0, 0, 0, 2)), _diagnosis(gravest, ascii_only))
 
 
@@ -118,35 +132,42 @@ def _finding(finding: Finding, report: Report, ascii_only: bool) -> RenderableTy
     diagnosis = _diagnosis(finding, ascii_only)
     if len(report.findings) > 1 or finding.severity != report.verdict.value or set(finding.devices) - {"cpu"}:
         pace = words.pace(finding, report)
-        return Group(_severity(finding) + _text(f", {pace}:" if pace else ":"), diagnosis)
+        return Group(_severity(finding) + plain(f", {pace}:" if pace else ":"), diagnosis)
     return diagnosis
 
 
 def _diagnosis(finding: Finding, ascii_only: bool) -> RenderableType:
     parts: list[RenderableType] = []
     if finding.blame:
-        parts.append(_text(words.place(finding.blame), "bold") + _text(f"   {finding.blame.source}"))
-    parts.append(_prose(words.explanation(finding)))
+        parts.append(plain(words.place(finding.blame), "bold") + plain(f"   {finding.blame.source}"))
+    parts.append(prose(words.explanation(finding)))
     if finding.chain:
-        parts.append(Padding(_chain(finding, ascii_only), (1, 0, 0, 0)))
-    parts.append(Padding(Text("Fix: ", "bold green") + _prose(finding.fix), (1, 0, 0, 0)))
+        parts += [Text(), chain_table(finding.chain, finding.cycle, ascii_only)]
+    for holder in finding.other_holders:
+        parts.append(Text())
+        if holder.blame:
+            parts.append(plain(words.place(holder.blame), "bold") + plain(f"   {holder.blame.source}"))
+        parts += [prose(words.also_held(holder)), Text(), chain_table(holder.chain, holder.cycle, ascii_only)]
+    parts += [Text(), Text("Fix: ", "bold green") + prose(finding.fix)]
+    if finding.proof:
+        parts.append(Text("Proof: ", "bold green") + prose(finding.proof))
     return Group(*parts)
 
 
-def _chain(finding: Finding, ascii_only: bool) -> Table:
+def chain_table(chain: Sequence[Link], is_cycle: bool, ascii_only: bool) -> Table:
     table = Table.grid(padding=(0, 3, 0, 0))
     table.add_column(overflow="fold", max_width=_WIDEST_VIA)
     table.add_column(overflow="fold")
-    for index, link in enumerate(finding.chain):
+    for index, link in enumerate(chain):
         via, what = link.via, link.object
-        if finding.cycle:
-            is_last = index == len(finding.chain) - 1
+        if is_cycle:
+            is_last = index == len(chain) - 1
             via = ("┌─▶" if index == 0 else "└── " if is_last else "│   ") + via
             what = "back to the start" if is_last else what
         elif index:
             via = "  " * min(index - 1, _DEEPEST) + "└ " + via
         if ascii_only:
             via, what = (text.translate(str.maketrans("┌└│─▶→…", "++|->>~")) for text in (via, what))
-        details = "" if what != link.object and finding.cycle else words.details(link)
-        table.add_row(_text(via, "cyan"), _text(what) + _text(f", {details}" if details else "", "dim"))
+        details = "" if what != link.object and is_cycle else words.details(link)
+        table.add_row(plain(via, "cyan"), plain(what) + plain(f", {details}" if details else "", "dim"))
     return table

@@ -7,7 +7,9 @@ from collections.abc import Collection
 
 from rich.filesize import decimal
 
-from unleak.findings import Finding, Kind, Link, Location, Report, Verdict
+from unleak.findings import Finding, Holder, Kind, Link, Location, Report, Verdict
+
+OUT_OF_MEMORY = "The largest holders when memory ran out:"
 
 
 def size(nbytes: int) -> str:
@@ -17,7 +19,9 @@ def size(nbytes: int) -> str:
 def place(location: Location) -> str:
     """Relative to the working directory or the installed package, or else just the file's name."""
     file = location.file.rpartition("-packages" + os.sep)[2]
-    if os.path.isabs(file):
+    if os.path.basename(os.path.dirname(file)).startswith("ipykernel_"):  # where a notebook pretends its cells are
+        file = "<cell>"
+    elif os.path.isabs(file):
         relative = os.path.relpath(file)
         file = os.path.basename(file) if relative.startswith(os.pardir) else relative
     return f"{file}:{location.line}"
@@ -92,13 +96,30 @@ def headline(report: Report) -> str:
         return f". Nothing grew steadily{f' in {report.loop.steps:,} steps' if report.loop else ''}{where}."
     text = f", {size(report.bytes_per_step)} per step{where}."
     if report.steps_left is not None:
-        text += f" At this rate memory runs out in about {int(float(f'{report.steps_left:.2g}')):,} steps."
+        memory = "memory" if report.runs_out_on == "cpu" else f"the memory of {report.runs_out_on}"
+        text += f" At this rate {memory} runs out in about {int(float(f'{report.steps_left:.2g}')):,} steps."
     return text
 
 
 def details(link: Link) -> str:
     made_at = link.made_at and f"made at {place(link.made_at)}"
     return ", ".join(filter(None, (link.remark, size(link.bytes) if link.bytes else "", made_at)))
+
+
+def also_held(holder: Holder) -> str:
+    subject = "" if holder.blame else "Another line "
+    return f"{subject}keeps the same memory in `{holder.name}`. Change both, since one alone would not help."
+
+
+def contents(holder: Holder) -> str:
+    """What a holder is, what takes up most of it, and where."""
+    first, last = holder.chain[0], holder.chain[-1]
+    text = ", ".join(filter(None, (first.object, first.remark)))
+    if len(holder.chain) > 1 and not holder.cycle:
+        text += f". Largest part: {last.via} {last.object}" if last.bytes else f". It keeps {last.object}"
+    if set(holder.devices) - {"cpu"}:
+        text += ". " + ", ".join(f"{size(nbytes)} on {device}" for device, nbytes in holder.devices.items())
+    return f"{text}. {holder.hint}".rstrip()
 
 
 def remarks(report: Report) -> list[str]:

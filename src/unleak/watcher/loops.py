@@ -12,8 +12,8 @@ from unleak.diagnosis.snapshot import LoopState
 from unleak.heap import frames
 from unleak.heap.authors import Author
 from unleak.heap.young import Marker
-from unleak.watch.codes import Codes
-from unleak.watch.spans import Span
+from unleak.watcher.codes import Codes
+from unleak.watcher.spans import Span
 
 _MOST_NESTS = 256
 _keys = itertools.count(1)

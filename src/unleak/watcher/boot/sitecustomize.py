@@ -26,7 +26,7 @@ def _start() -> None:
         sys.modules.setdefault("sitecustomize", this)
         sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(folder))))
         try:
-            from unleak.watch.agent import start_supervised
+            from unleak.watcher.agent import start_supervised
         finally:
             sys.path.pop()
         start_supervised(settings)

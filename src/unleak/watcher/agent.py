@@ -17,16 +17,16 @@ from unleak import findings, frameworks
 from unleak.diagnosis.explain import Evidence
 from unleak.diagnosis.journal import Journal
 from unleak.heap.young import Marker
-from unleak.watch import channel, fork, spans
-from unleak.watch.camera import Camera, describe_failure
-from unleak.watch.channel import Line, Settings, Status
-from unleak.watch.cleaner import Cleaner
-from unleak.watch.codes import Codes
-from unleak.watch.lookout import Lookout
-from unleak.watch.loops import Loop
-from unleak.watch.meters import Meters
-from unleak.watch.threads import Thread, Threads
-from unleak.watch.tracer import ThreadTracer
+from unleak.watcher import channel, fork, spans
+from unleak.watcher.camera import Camera, describe_failure
+from unleak.watcher.channel import Line, Settings, Status
+from unleak.watcher.cleaner import Cleaner
+from unleak.watcher.codes import Codes
+from unleak.watcher.lookout import Lookout
+from unleak.watcher.loops import Loop
+from unleak.watcher.meters import Meters
+from unleak.watcher.threads import Thread, Threads
+from unleak.watcher.tracer import ThreadTracer
 
 _OTHER_TRACER = "A debugger or a coverage tool traces the program, so unleak could not follow its steps meanwhile."
 _GLANCE_SECONDS = 0.02

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from unleak import frameworks
 from unleak.diagnosis.snapshot import Moment
-from unleak.watch.loops import Loop, Progress
-from unleak.watch.meters import Meters
+from unleak.watcher.loops import Loop, Progress
+from unleak.watcher.meters import Meters
 
 _FIRST, _GAP, _BURST = 2, 3, 4  # four snapshots, three steps apart, fit into a loop of a dozen steps
 _LATER = (20, 32, 46, 67)

@@ -14,8 +14,8 @@ from unleak.diagnosis.snapshot import Snapshot
 from unleak.frameworks.reader import Activity
 from unleak.heap import frames, passive
 from unleak.heap.young import Marker
-from unleak.watch import fork, meters
-from unleak.watch.channel import Line, SnapshotTaken, Stream, stream_pair
+from unleak.watcher import fork, meters
+from unleak.watcher.channel import Line, SnapshotTaken, Stream, stream_pair
 
 _MOST_WAITING = 24
 

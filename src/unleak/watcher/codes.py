@@ -5,8 +5,8 @@ from types import CodeType, FrameType
 
 from unleak import frameworks
 from unleak.heap.authors import Author
-from unleak.watch import spans
-from unleak.watch.spans import Span
+from unleak.watcher import spans
+from unleak.watcher.spans import Span
 
 _MOST_CODES = 50_000
 

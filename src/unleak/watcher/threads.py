@@ -8,8 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from unleak.watch.fork import python_function, this_thread_state
-from unleak.watch.tracer import ThreadTracer
+from unleak.watcher.fork import python_function, this_thread_state
+from unleak.watcher.tracer import ThreadTracer
 
 _STATE_WORDS = 24
 

@@ -5,7 +5,7 @@ from typing import final
 
 from unleak.collector import collect
 from unleak.findings import Collected
-from unleak.watch.meters import Meters
+from unleak.watcher.meters import Meters
 
 _LEAST_GROWTH = 16_000_000
 _ALLOWANCE = 0.1  # of the program's time

@@ -18,11 +18,11 @@ from unleak.frameworks.reader import Activity
 from unleak.heap import frames
 from unleak.heap.authors import Author
 from unleak.heap.young import Marker
-from unleak.watch.codes import Code, Codes, is_resumable
-from unleak.watch.loops import Loop, LoopTree, Nest, Progress
-from unleak.watch.meters import Meters
-from unleak.watch.pacer import BURST_STEPS, UNBEARABLE, Pacer
-from unleak.watch.spans import Span
+from unleak.watcher.codes import Code, Codes, is_resumable
+from unleak.watcher.loops import Loop, LoopTree, Nest, Progress
+from unleak.watcher.meters import Meters
+from unleak.watcher.pacer import BURST_STEPS, UNBEARABLE, Pacer
+from unleak.watcher.spans import Span
 
 _EVENT_SECONDS = 1.2e-6  # one callback, with the slowing of the code around it
 _CALLBACK_SECONDS = 0.4e-6  # the least that it can be

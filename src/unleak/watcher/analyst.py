@@ -18,9 +18,9 @@ import psutil
 from unleak import frameworks
 from unleak.diagnosis.assessment import Assessment
 from unleak.findings import Finding, Report, Verdict
-from unleak.watch import channel
-from unleak.watch.camera import describe_failure
-from unleak.watch.channel import SnapshotTaken, Status, Stream
+from unleak.watcher import channel
+from unleak.watcher.camera import describe_failure
+from unleak.watcher.channel import SnapshotTaken, Status, Stream
 
 _STALL_SECONDS = 0.6
 _DEADLINE_SECONDS = 120.0

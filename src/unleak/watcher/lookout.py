@@ -5,9 +5,9 @@ from types import FrameType
 
 from unleak.heap import frames
 from unleak.heap.authors import Author
-from unleak.watch.codes import Codes
-from unleak.watch.meters import Meters
-from unleak.watch.tracer import ThreadTracer
+from unleak.watcher.codes import Codes
+from unleak.watcher.meters import Meters
+from unleak.watcher.tracer import ThreadTracer
 
 _ALLOWANCE = 0.006  # of the program's time
 _OPENING_CREDIT = 3.0  # seconds, for finding new loops
