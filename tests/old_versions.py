@@ -1,5 +1,8 @@
 """Leaks in framework versions that the readers do not understand. `make test-old` runs this in its own environment."""
 
+import shutil
+import sys
+
 import pytest
 from conftest import needs_llvm
 
@@ -47,3 +50,17 @@ def test_warp_0_9_0(workspace, tracked):
         assert outcome.finding["known_leak"] == "warp-from-torch"
         assert outcome.finding["blame"]["source"] == "array = wp.from_torch(tensor)"
         assert outcome.finding["bytes_per_step"] == pytest.approx(512 * 512 * 4, rel=0.1)
+
+
+@pytest.mark.skipif(not shutil.which("heaptrack"), reason="needs the system package heaptrack")
+@pytest.mark.parametrize("tracked", [True, False])
+def test_warp_0_9_0_under_heaptrack(workspace, tracked):
+    source = FROM_TORCH.format(tracked=tracked).replace("range(30)", "range(500)") + "    time.sleep(0.002)\n"
+    program = workspace.write(source, prelude="import time\n")
+    outcome = workspace.unleak("native", "--json", "report.json", "--", sys.executable, program)
+    print(outcome.stderr)
+    assert outcome.verdict == ("leak" if tracked else "clean")
+    if tracked:
+        finding = outcome.finding
+        assert "through ctypes" in finding["explanation"]  # Warp's `alloc_host` jumps to malloc, and leaves no frame
+        assert finding["bytes_per_second"] / finding["allocations_per_second"] == pytest.approx(512 * 512 * 4, rel=0.01)

@@ -85,6 +85,16 @@ class Holder:
 
 
 @dataclass(frozen=True)
+class Frame:
+    """One call in a native stack."""
+
+    function: str  # empty without symbols
+    module: str
+    location: Location | None = None
+    offset: int | None = None  # within the module, for a function that has no name
+
+
+@dataclass(frozen=True)
 class Finding:
     severity: Severity
     kind: Kind
@@ -104,6 +114,11 @@ class Finding:
     proof: str = ""  # what was cut in a copy of the process, and with what result
     proved_bytes: int | None = None  # what that freed
     proved_step: int | None = None
+    # `unleak native` knows no steps and no holders. It fills these instead.
+    bytes_per_second: int = 0
+    allocations_per_second: float = 0.0
+    stack: tuple[Frame, ...] = ()  # the blamed frame, then its callers
+    timeline: tuple[tuple[int, int], ...] = ()  # (millisecond, bytes held)
 
 
 @dataclass(frozen=True)
@@ -128,6 +143,16 @@ class Report:
     collected: Collected | None = None
     runs_out_on: str = "cpu"  # the device that `steps_left` is about
     largest_holders: tuple[Holder, ...] = ()  # when an out-of-memory error ended the program
+    seconds: float | None = None  # the length of a native recording
+    seconds_left: int | None = None
+
+    @property
+    def bytes_per_second(self) -> int:
+        return sum(f.bytes_per_second for f in self.findings if f.severity == self.verdict.value)
+
+    @property
+    def allocations_per_second(self) -> float:
+        return sum(f.allocations_per_second for f in self.findings if f.severity == self.verdict.value)
 
     @property
     def bytes_per_step(self) -> int:

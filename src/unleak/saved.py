@@ -13,7 +13,14 @@ _LARGEST_FILE = 16_000_000  # far above any report, and it keeps a checkpoint na
 _LARGEST_NUMBER = 2**64
 _OPENING = '{"format":'
 _FOREIGN = "it is not an unleak report"
-_NAMES = {str: "text", int: "a whole number", bool: "true or false", list: "a list", dict: "an object"}
+_NAMES = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
 
 
 class UnreadableReport(Exception):
@@ -69,8 +76,8 @@ def _convert(value: Any, annotation: Any, where: str) -> Any:
         return _record(value, annotation, where)
     if issubclass(annotation, StrEnum):
         return _member(value, annotation, where)
-    _expect(value, annotation, where)
-    if annotation is int and abs(value) > _LARGEST_NUMBER:
+    _expect(value, int if annotation is float and type(value) is int else annotation, where)
+    if annotation in (int, float) and not abs(value) <= _LARGEST_NUMBER:  # which catches NaN too
         raise _damaged(where, "is out of range")
     return value
 

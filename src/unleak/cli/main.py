@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import unleak
-from unleak.cli import report, run, signals
+from unleak.cli import native, report, run, signals
 from unleak.cli.errors import Parser, UsageError
 
 USAGE_STATUS = 2
-_COMMANDS = {"run": run, "report": report}
+_COMMANDS = {"run": run, "native": native, "report": report}
 
 
 def main(arguments: Sequence[str]) -> int:

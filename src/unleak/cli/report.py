@@ -15,7 +15,7 @@ USAGE = "unleak report [OPTIONS] FILE..."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+", help="a report that `unleak run --json` wrote")
+    parser.add_argument("files", metavar="FILE", nargs="+", help="a report that --json saved")
     outputs.add_shared_options(parser)
 
 

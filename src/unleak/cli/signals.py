@@ -60,6 +60,15 @@ class Relay:
             self.deliver(number)
 
 
+def describe_ending(status: int) -> str:
+    """From the program's status, which is negative for a signal. Empty if it simply finished."""
+    if status == -signal.SIGKILL:
+        return "The program was killed (SIGKILL), which is what the system does when memory runs out."
+    if status < 0:
+        return f"The program was ended by a signal: {signal.strsignal(-status)}."
+    return f"The program exited with status {status}." if status else ""
+
+
 def end_by(number: int) -> None:
     """Die as the program did, so that a shell or a scheduler sees the same."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the program's core file is the one that matters

@@ -1,4 +1,4 @@
-"""The geometry of the charts of memory against steps."""
+"""The geometry of the charts of memory against steps, or against time."""
 
 import math
 import os
@@ -37,6 +37,7 @@ class Curve:
 @dataclass(frozen=True)
 class Chart:
     loop: Loop | None
+    measure: str  # what runs along the bottom
     curves: list[Curve]
     step_ticks: list[Tick]
     size_ticks: list[Tick]
@@ -57,30 +58,41 @@ class _Axis:
 
 
 def charts(groups: Sequence[EqualFindings]) -> list[Chart]:
-    """One for each loop, since the steps of two loops are not the same unit."""
+    """One for each loop, since the steps of two loops are not the same unit, and one for time."""
     by_loop: dict[Hashable, list[tuple[int, Sighting]]] = defaultdict(list)
     for number, group in enumerate(groups, 1):
         for sighting in group.sightings:
-            if sighting.finding.history:
+            if sighting.finding.timeline:
+                by_loop["time"].append((number, sighting))
+            elif sighting.finding.history:
                 loop = sighting.finding.loop
                 by_loop[loop and (os.path.basename(loop.location.file), loop.location.line)].append((number, sighting))
     return [_chart(numbered) for numbered in by_loop.values()]
 
 
 def _chart(numbered: list[tuple[int, Sighting]]) -> Chart:
-    samples = [sample for _, sighting in numbered for sample in sighting.finding.history]
+    first = numbered[0][1].finding
+    measure, spell, noun = ("time", _seconds, "") if first.timeline else ("steps", "{:,}".format, "step ")
+    samples = [sample for _, sighting in numbered for sample in _samples(sighting)]
     steps = _Axis(_round_marks([step for step, _ in samples]), LEFT, RIGHT)
     sizes = _Axis(_round_marks([held for _, held in samples]), BOTTOM, TOP)
 
     def point(name: str, step: int, held: int) -> Point:
-        label = f"{words.size(held)} at step {step:,}" + (f" in {name}" if name else "")
+        label = f"{words.size(held)} at {noun}{spell(step)}" + (f" in {name}" if name else "")
         return Point(steps.position(step), sizes.position(held), label)
 
     curves = [
-        Curve(number, [point(sighting.name, *sample) for sample in sighting.finding.history])
-        for number, sighting in numbered
+        Curve(number, [point(sighting.name, *sample) for sample in _samples(sighting)]) for number, sighting in numbered
     ]
-    return Chart(numbered[0][1].finding.loop, curves, steps.ticks("{:,}".format), sizes.ticks(_signed_size))
+    return Chart(first.loop, measure, curves, steps.ticks(spell), sizes.ticks(_signed_size))
+
+
+def _samples(sighting: Sighting) -> tuple[tuple[int, int], ...]:
+    return sighting.finding.timeline or sighting.finding.history
+
+
+def _seconds(milliseconds: int) -> str:
+    return f"{milliseconds / 1000:,.12g} s"
 
 
 def _round_marks(values: list[int]) -> range:

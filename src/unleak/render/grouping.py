@@ -53,9 +53,11 @@ def group_remarks(reports: Mapping[str, Report]) -> list[str]:
 
 def _identity(finding: Finding) -> Hashable:
     """Without the folder, which differs between machines and between checkouts."""
+    if finding.timeline:  # builds are compared, and between them lines move or have no numbers
+        return finding.kind, words.holder(finding)
     line = finding.blame and (os.path.basename(finding.blame.file), finding.blame.line)
     return finding.kind, line, finding.library, words.holder(finding)
 
 
-def _rank(finding: Finding) -> tuple[int, int]:
-    return list(Severity).index(finding.severity), -finding.bytes_per_step
+def _rank(finding: Finding) -> tuple[int, int, int]:
+    return list(Severity).index(finding.severity), -finding.bytes_per_step, -finding.bytes_per_second

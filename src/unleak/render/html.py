@@ -52,6 +52,7 @@ def _source_lines(finding: Finding) -> list[_SourceLine]:
     """Each line once, under the last of its roles here."""
     lines = [_SourceLine(finding.loop.location, "the loop")] if finding.loop else []
     lines += [_SourceLine(link.made_at, "makes what is held") for link in finding.chain if link.made_at]
-    lines += [_SourceLine(finding.blame, "the line to change", is_blamed=True)] if finding.blame else []
+    role = "the line that allocates" if finding.stack else "the line to change"
+    lines += [_SourceLine(finding.blame, role, is_blamed=True)] if finding.blame else []
     by_place = {(line.location.file, line.location.line): line for line in lines}
     return [by_place[place] for place in sorted(by_place)]

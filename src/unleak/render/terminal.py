@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from unleak.findings import Finding, Holder, Link, Report
+from unleak.findings import Finding, Frame, Holder, Link, Report
 from unleak.render import grouping, words
 
 _STYLES = {
@@ -106,10 +106,11 @@ def _summary(reports: Mapping[str, Report]) -> Table:
     table = Table(box=None, padding=(0, 3, 0, 0), pad_edge=False)
     table.add_column("Report", overflow="fold")
     table.add_column("Verdict", no_wrap=True)
-    for heading in ("Per step", "Steps"):
+    headings = words.headings(reports.values())
+    for heading in headings:
         table.add_column(heading, justify="right", no_wrap=True)
     for name, report in reports.items():
-        table.add_row(plain(name), _verdict(report), *map(plain, words.figures(report)))
+        table.add_row(plain(name), _verdict(report), *map(plain, words.figures(report, headings)))
     return table
 
 
@@ -140,7 +141,11 @@ def _diagnosis(finding: Finding, ascii_only: bool) -> RenderableType:
     parts: list[RenderableType] = []
     if finding.blame:
         parts.append(plain(words.place(finding.blame), "bold") + plain(f"   {finding.blame.source}"))
+    elif finding.stack:
+        parts.append(plain(words.function(finding.stack[0]), "bold"))
     parts.append(prose(words.explanation(finding)))
+    if finding.stack:
+        parts += [Text(), _stack_table(finding.stack)]
     if finding.chain:
         parts += [Text(), chain_table(finding.chain, finding.cycle, ascii_only)]
     for holder in finding.other_holders:
@@ -152,6 +157,15 @@ def _diagnosis(finding: Finding, ascii_only: bool) -> RenderableType:
     if finding.proof:
         parts.append(Text("Proof: ", "bold green") + prose(finding.proof))
     return Group(*parts)
+
+
+def _stack_table(stack: Sequence[Frame]) -> Table:
+    table = Table.grid(padding=(0, 1, 0, 0))
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(overflow="fold")
+    for preposition, function, where in words.calls(stack):
+        table.add_row(plain(preposition, "dim"), Text.assemble(plain(function, "cyan"), plain(f"   {where}", "dim")))
+    return table
 
 
 def chain_table(chain: Sequence[Link], is_cycle: bool, ascii_only: bool) -> Table:

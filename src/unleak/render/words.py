@@ -3,11 +3,11 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from rich.filesize import decimal
 
-from unleak.findings import Finding, Holder, Kind, Link, Location, Report, Verdict
+from unleak.findings import Finding, Frame, Holder, Kind, Link, Location, Report, Verdict
 
 OUT_OF_MEMORY = "The largest holders when memory ran out:"
 
@@ -34,7 +34,42 @@ def printable(text: str) -> str:
     )
 
 
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{_rounded(seconds / length)} {unit}"
+    return f"{_rounded(seconds)} s"
+
+
+def _rounded(number: float, digits: int = 2) -> str:
+    return f"{float(f'{number:.{digits}g}'):,.12g}"
+
+
+def _per_second(measured: Finding | Report) -> str:
+    text = f"{size(measured.bytes_per_second)} per second"
+    count = _rounded(measured.allocations_per_second, 3)
+    return f"{text}, in {count} allocation{'' if count == '1' else 's'} per second" if count != "0" else text
+
+
+def function(frame: Frame) -> str:
+    if frame.function:
+        return frame.function
+    return f"code in {frame.module or 'no module'}" if frame.offset is None else f"{frame.module}+{frame.offset:#x}"
+
+
+def calls(stack: Sequence[Frame]) -> list[tuple[str, str, str]]:
+    """A preposition, a function and a place for each. Without a line, the place is the module, where that changes."""
+    rows = []
+    for index, frame in enumerate(stack):
+        is_new = frame.function and (index == 0 or frame.module != stack[index - 1].module)
+        where = place(frame.location) if frame.location else frame.module if is_new else ""
+        rows.append(("from" if index else "in", function(frame), where))
+    return rows
+
+
 def rate(finding: Finding) -> str:
+    if finding.bytes_per_second:
+        return _per_second(finding)
     text = f"{size(finding.bytes_per_step)} per step"
     if set(finding.devices) - {"cpu"}:
         text += f" ({', '.join(f'{size(nbytes)} on {device}' for device, nbytes in finding.devices.items())})"
@@ -44,7 +79,7 @@ def rate(finding: Finding) -> str:
 def pace(finding: Finding, report: Report) -> str:
     """The rate, with its loop where that is not the report's. A note may have none."""
     loop = f" (loop at {place(finding.loop.location)})" if finding.loop and finding.loop != report.loop else ""
-    return rate(finding) + loop if finding.bytes_per_step else ""
+    return rate(finding) + loop if finding.bytes_per_step or finding.bytes_per_second else ""
 
 
 def pace_beside(finding: Finding, report: Report, gravest: Finding) -> str:
@@ -54,7 +89,9 @@ def pace_beside(finding: Finding, report: Report, gravest: Finding) -> str:
 
 
 def holder(finding: Finding) -> str:
-    """The variable at the head of the chain, or the reference that closes the cycle."""
+    """The variable at the head of the chain, or the reference that closes the cycle, or the function that allocates."""
+    if finding.timeline:
+        return function(finding.stack[0]) if finding.stack else "Python code"
     if not finding.chain:
         return finding.library or ("native code" if finding.kind is Kind.NATIVE_GROWTH else "an unknown holder")
     first = finding.chain[0]
@@ -67,7 +104,7 @@ def holder(finding: Finding) -> str:
 
 def explanation(finding: Finding) -> str:
     """With a subject, where there is no blamed line to be one."""
-    if not finding.blame and finding.explanation[:1].islower():
+    if not (finding.blame or finding.stack) and finding.explanation[:1].islower():
         return f"A line that unleak did not see {finding.explanation}"
     return finding.explanation
 
@@ -81,16 +118,34 @@ def tally(reports: Collection[Report]) -> str:
     return f"{len(reports)} reports ({', '.join(f'{counts[each]} {each}' for each in Verdict if counts[each])})"
 
 
-def figures(report: Report) -> tuple[str, str]:
-    """The rate and the steps, for a table of reports."""
-    nbytes = report.bytes_per_step
-    return size(nbytes) if nbytes else "-", f"{report.loop.steps:,}" if report.loop else "-"
+def headings(reports: Collection[Report]) -> list[str]:
+    """The columns of figures in a table of reports: those for steps, those for seconds, or both."""
+    columns = {report.seconds is not None: list(_own_figures(report)) for report in reports}
+    return [heading for is_native in sorted(columns) for heading in columns[is_native]]
+
+
+def figures(report: Report, columns: list[str]) -> list[str]:
+    own = _own_figures(report)
+    return [own.get(heading) or "-" for heading in columns]
+
+
+def _own_figures(report: Report) -> dict[str, str]:
+    if report.seconds is None:
+        nbytes = report.bytes_per_step
+        return {"Per step": size(nbytes) if nbytes else "", "Steps": f"{report.loop.steps:,}" if report.loop else ""}
+    return {
+        "Per second": size(report.bytes_per_second) if report.bytes_per_second else "",
+        "Allocations/s": _rounded(report.allocations_per_second, 3) if report.bytes_per_second else "",
+        "Time": duration(report.seconds),
+    }
 
 
 def headline(report: Report) -> str:
     """What follows the verdict on the first line."""
     if report.verdict is Verdict.INCONCLUSIVE:
         return f". {report.reason}"
+    if report.seconds is not None:
+        return _native_headline(report, report.seconds)
     where = f" (loop at {place(report.loop.location)})" if report.loop else ""
     if report.verdict is Verdict.CLEAN:
         return f". Nothing grew steadily{f' in {report.loop.steps:,} steps' if report.loop else ''}{where}."
@@ -98,6 +153,15 @@ def headline(report: Report) -> str:
     if report.steps_left is not None:
         memory = "memory" if report.runs_out_on == "cpu" else f"the memory of {report.runs_out_on}"
         text += f" At this rate {memory} runs out in about {int(float(f'{report.steps_left:.2g}')):,} steps."
+    return text
+
+
+def _native_headline(report: Report, seconds: float) -> str:
+    if report.verdict is Verdict.CLEAN:
+        return f". Nothing grew steadily in {duration(seconds)}."
+    text = f", {_per_second(report)}."
+    if report.seconds_left is not None:
+        text += f" At this rate memory runs out in about {duration(report.seconds_left)}."
     return text
 
 

@@ -1,0 +1,48 @@
+"""Places a code address within its executable or library, where heaptrack has no name for it.
+
+heaptrack drops every name that its C++ demangler rejects. That includes a Rust function which the optimiser has
+marked with a suffix, as it does to many in a release build. The symbol table still has them.
+"""
+
+import bisect
+import functools
+import os
+import re
+import subprocess
+
+LISTER = "nm"
+_MAPPING = re.compile(rb"^(\w+)-\w+ \S+ 0+ \S+ \d+ +(/.*?)(?: \(deleted\))?$", re.MULTILINE)
+_SUFFIXED = re.compile(r"^(\w+) (\w+) [tTwW] (_ZN\S+17h[0-9a-f]{16}E\.\S+)$", re.MULTILINE)
+_FIXED_ADDRESS = 2  # ET_EXEC
+
+
+class Modules:
+    def __init__(self) -> None:
+        self._starts: dict[str, int] = {}
+
+    def look(self, pid: int) -> None:
+        """Notes where each is loaded, which the recording leaves out."""
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            found = _MAPPING.findall(maps.read())
+        self._starts = {os.fsdecode(path): int(start, 16) for start, path in reversed(found)} | self._starts
+
+    def offset(self, module: str, address: int) -> int | None:
+        """The address as `nm` and `addr2line` know it."""
+        start = self._starts.get(os.path.realpath(module))
+        if start is None or not os.access(module, os.R_OK):
+            return None
+        with open(module, "rb") as file:
+            return address if file.read(17)[16:] == bytes([_FIXED_ADDRESS]) else address - start
+
+
+def symbol_at(module: str, offset: int) -> str:
+    symbols = _suffixed_symbols(module)
+    index = bisect.bisect(symbols, offset, key=lambda symbol: symbol[0]) - 1
+    return symbols[index][2] if index >= 0 and offset < symbols[index][0] + symbols[index][1] else ""
+
+
+@functools.cache
+def _suffixed_symbols(module: str) -> list[tuple[int, int, str]]:
+    command = [LISTER, "--defined-only", "--print-size", "--no-sort", "--", module]
+    listing = os.fsdecode(subprocess.run(command, capture_output=True, start_new_session=True).stdout)
+    return sorted((int(start, 16), int(size, 16), name) for start, size, name in _SUFFIXED.findall(listing))

@@ -1,0 +1,123 @@
+"""Reads call stacks: which frames are the program's, and which of them asked for the memory."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from unleak.native import modules, symbols
+from unleak.native.modules import Modules
+from unleak.native.program import PYTHON
+from unleak.native.recording import Recording
+
+_PYTHON_MODULE = re.compile(rf"(?:^|/)(?:lib)?{PYTHON.pattern}(?:\.so[\d.]*)?$|/lib-dynload/")
+_FOREIGN_CALLER = re.compile(r"(?:^|/)(?:libffi|_ctypes|_cffi_backend)[.-][^/]*$")
+_RUNTIME_MODULE = re.compile(
+    r"(?:^|/)(?:ld-linux|ld-musl|linux-vdso|lib(?:c|m|dl|pthread|gcc_s|gomp|stdc\+\+|c\+\+|c\+\+abi|std|gfortran"
+    r"|heaptrack_preload|jemalloc|mimalloc|tcmalloc\w*)[.-])[^/]*$"
+)
+_RUNTIME_FILE = re.compile(r"/include/(?:[\w-]+/)?c\+\+/|/lib/gcc/|^/rustc/|^/rust/deps/|/rustlib/src/|/usr/src/rustc-")
+_RUNTIME_NAME = re.compile(r"(?:std|__gnu_cxx|__cxxabiv1|__rustc)::|operator new|__r(?:ust|dl|g)_|_start$")
+# A path in one of the standard crates, or a method of one of their types or of a primitive type.
+_STANDARD_CRATE = r"(?:std|core|alloc|hashbrown)::"
+_RUST_RUNTIME_NAME = re.compile(rf"[<&*\[(]*(?:mut |const |dyn )?{_STANDARD_CRATE}|<[^:]*(?: as {_STANDARD_CRATE}|>::)")
+_ALLOCATOR_NAME = re.compile(
+    r"(?:^|::|_)(?:x?(?:m|c|re)alloc|aligned_alloc)$|Allocator::(?:raw_)?allocate$|as core::alloc::[\w:]*Alloc\w*>::"
+)
+_BINDINGS = ("pybind11::", "nanobind::", "pyo3::", "boost::python::", "__Pyx_")
+# Whatever lies beyond running Python code, or Rust's `main`, only called it and did not ask for the memory.
+_OUTERMOST = ("_PyEval_EvalFrameDefault", "std::rt::lang_start")
+_COUNTED_POINTER = re.compile(r"\balloc::(?:rc::Rc|sync::Arc)\b|\bstd::(?:make_shared|shared_ptr|__shared_count)\b")
+
+
+class Owner(Enum):
+    PROGRAM = auto()  # or any library but the standard one
+    RUNTIME = auto()
+    PYTHON = auto()
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str  # empty without symbols
+    module: str
+    file: str
+    line: int
+    owner: Owner
+    offset: int | None  # within the module, for a function that has no name
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where one stack's memory is asked for."""
+
+    calls: tuple[Call, ...]  # the blamed one, then its callers
+    is_python_object: bool
+    is_python_code: bool  # no extension asked for it
+    is_foreign_call: bool  # from Python, of a function that left no frame
+    is_counted: bool  # it belongs to a reference-counted pointer
+
+
+class Stacks:
+    def __init__(self, recording: Recording, loaded: Modules, stacks: Iterable[int]) -> None:
+        """Only those stacks can be asked about."""
+        self._recording = recording
+        self._offsets: dict[int, int] = {}
+        self._recovered: dict[int, str] = {}
+        for index in {index for stack in stacks for index in recording.addresses_of(stack)}:
+            address, module, *numbers = recording.addresses[index]
+            path = recording.texts[module]
+            is_nameless = not any(numbers[:1]) and not is_system(path)
+            if is_nameless and (offset := loaded.offset(path, address)) is not None:
+                self._offsets[index] = offset
+                self._recovered[index] = modules.symbol_at(path, offset)
+        names = [*recording.texts, *self._recovered.values()]
+        self._readable = dict(zip(names, symbols.readable(names), strict=True))
+        self._calls_at = functools.cache(self._read_address)
+
+    def origin(self, stack: int) -> Origin:
+        calls = [call for address in self._recording.addresses_of(stack) for call in self._calls_at(address)]
+        native = list(itertools.takewhile(lambda call: not call.function.startswith(_OUTERMOST), calls))
+        own = [call for call in native if call.owner is Owner.PROGRAM]
+        allocators = [index for index, call in enumerate(own[:-1]) if _ALLOCATOR_NAME.search(call.function)]
+        own = own[allocators[-1] + 1 :] if allocators else own
+        own = list(itertools.dropwhile(lambda call: call.function.startswith(_BINDINGS), own)) or own
+        is_python_object = bool(calls) and calls[0].owner is Owner.PYTHON
+        inner = native[: native.index(own[0])] if own else []
+        return Origin(
+            tuple(own or [call for call in native if call.function][:1] or calls[:1] or self._calls_at(0)),
+            is_python_object,
+            is_python_code=is_python_object and not own,
+            is_foreign_call=not own and any(_FOREIGN_CALLER.search(call.module) for call in native),
+            is_counted=any(_COUNTED_POINTER.search(call.function) for call in inner),
+        )
+
+    def _read_address(self, address: int) -> list[Call]:
+        """Several calls, where the compiler has inlined some."""
+        texts = self._recording.texts
+        _, module, *numbers = self._recording.addresses[address]
+        numbers = numbers if len(numbers) >= 3 else [*numbers, 0, 0, 0][:3]
+        calls = []
+        for name, file, line in zip(numbers[::3], numbers[1::3], numbers[2::3], strict=False):
+            symbol = texts[name] or self._recovered.get(address, "")
+            is_rust = symbols.is_rust(symbol) or texts[file].endswith(".rs")
+            function = self._readable.get(symbol, "")
+            function = function if is_rust else symbols.without_parameters(function)
+            offset = None if function else self._offsets.get(address)
+            owner = _owner(function, texts[module], texts[file], is_rust)
+            calls.append(Call(function, texts[module], texts[file], line, owner, offset))
+        return calls
+
+
+def is_system(module: str) -> bool:
+    return _owner("", module, "", is_rust=False) is not Owner.PROGRAM
+
+
+def _owner(function: str, module: str, file: str, is_rust: bool) -> Owner:
+    if _FOREIGN_CALLER.search(module):
+        return Owner.RUNTIME
+    if _PYTHON_MODULE.search(module):
+        return Owner.PYTHON
+    is_runtime = _RUNTIME_MODULE.search(module) or _RUNTIME_FILE.search(file) or _RUNTIME_NAME.match(function)
+    return Owner.RUNTIME if is_runtime or (is_rust and _RUST_RUNTIME_NAME.match(function)) else Owner.PROGRAM
