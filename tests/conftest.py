@@ -1,6 +1,7 @@
 import glob
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,9 @@ from pathlib import Path
 import pytest
 
 UNLEAK = [sys.executable, "-m", "unleak"]
+
+# A shell makes its background jobs ignore Ctrl-C, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Dr.Jit aborts the process with LLVM 15 or 16, which it would find first.
 LLVM = os.environ.get("DRJIT_LIBLLVM_PATH") or next(iter(glob.glob("/usr/lib/*/libLLVM-19.so")), "")

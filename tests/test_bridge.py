@@ -299,11 +299,14 @@ def test_an_exception_in_backward_leaves_nothing_behind(source, no_collector):
 
 
 def growth_per_call(call, calls):
-    """With the results kept. Python's small objects are counted by the block."""
-    kept, meters = [call() for _ in range(30)], Meters()
-    before = meters.allocated() + 64 * sys.getallocatedblocks()
-    kept += [call() for _ in range(calls)]
-    return (meters.allocated() + 64 * sys.getallocatedblocks() - before) / calls
+    """With the results kept. The median of five stretches, since caches fill and empty now and then."""
+    kept, meters, levels = [call() for _ in range(30)], Meters(), []
+    for stretch in range(6):
+        kept += [call() for _ in range(calls // 5 if stretch else 0)]
+        dr.sync_thread()  # Dr.Jit's workers hold their inputs until they get to them
+        dr.flush_malloc_cache()
+        levels.append(meters.allocated() + 64 * sys.getallocatedblocks())  # Python's small objects go by the block
+    return np.median(np.diff(levels)) / (calls // 5)
 
 
 @directions

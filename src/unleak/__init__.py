@@ -1,6 +1,36 @@
 """Finds, frees and prevents memory leaks in programs that use automatic differentiation."""
 
-from unleak.bridge import wrap
-from unleak.collector import collect
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = ["collect", "wrap"]
+__all__ = ["assert_no_leak", "check", "collect", "held", "top", "watch", "why", "wrap"]
+
+# Each is imported when it is first used, since every pytest run and every watched program imports this package.
+_HOMES = {
+    "assert_no_leak": "api.assertions",
+    "check": "api.steps",
+    "collect": "collector",
+    "held": "api.questions",
+    "load_ipython_extension": "api.magic",
+    "top": "api.questions",
+    "watch": "api.steps",
+    "why": "api.questions",
+    "wrap": "bridge",
+}
+
+if TYPE_CHECKING:
+    from unleak.api.assertions import assert_no_leak
+    from unleak.api.questions import held, top, why
+    from unleak.api.steps import check, watch
+    from unleak.bridge import wrap
+    from unleak.collector import collect
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'unleak' has no attribute {name!r}")
+        found = globals()[name] = getattr(importlib.import_module(f"unleak.{_HOMES[name]}"), name)
+        return found
+
+    def __dir__() -> list[str]:
+        return __all__

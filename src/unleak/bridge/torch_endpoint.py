@@ -53,13 +53,9 @@ class Torch(Endpoint):
         if forward_ad._current_level >= 0:
             duals = [forward_ad.unpack_dual(array).tangent is not None for array in inputs]
             tracked = [backward or forward for backward, forward in zip(tracked, duals, strict=True)]
-        if not any(tracked):
-            return call.evaluate(inputs)
-        outputs, derivative = call.record(inputs, tracked)
-        if derivative is None:
-            return outputs
+        outputs, derivative = call.record(inputs, tracked) if any(tracked) else (call.evaluate(inputs), None)
         outputs = [output.clone() if output.nbytes < SMALL else output for output in outputs]
-        return _cross(derivative, outputs, *inputs)
+        return outputs if derivative is None else _cross(derivative, outputs, *inputs)
 
     def evaluate(self, call: Call, inputs: Arrays) -> Arrays:
         before = torch.is_grad_enabled()

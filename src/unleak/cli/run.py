@@ -6,10 +6,13 @@ import os
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from pathlib import Path
 
-from unleak.cli import outputs
+from unleak import accepted
+from unleak.cli import outputs, ranks
 from unleak.cli.errors import UsageError
-from unleak.cli.supervisor import Supervisor
+from unleak.cli.signals import Relay
+from unleak.cli.supervisor import Job, Supervisor
 from unleak.findings import Finding
 from unleak.watcher import spans
 
@@ -34,9 +37,20 @@ def execute(options: argparse.Namespace) -> int:
     loop = _parse_loop(options.loop, program[0]) if options.loop else None
     destination = outputs.Outputs(options, inputs=program[:1])
     prefix = ["-m"] if options.is_module else ["--"] if program[0].startswith("-") else []
-    supervisor = Supervisor([*prefix, *program], loop, options.stop_on_leak, options.collect)
-    status = destination.deliver(supervisor.run(_announce))
+    job = Job([*prefix, *program], loop, options.stop_on_leak, options.collect, _accepted())
+    with contextlib.closing(Relay()) as relay:  # until the report is written, no signal ends this process
+        supervisor = Supervisor(job, relay)
+        status = destination.deliver(supervisor.run(_announce))
+    if status and not (supervisor.status or supervisor.was_stopped):
+        ranks.wait_for_others()
     return supervisor.status or status
+
+
+def _accepted() -> frozenset[str]:
+    try:
+        return accepted.fingerprints(Path.cwd())
+    except accepted.BadSettings as error:
+        raise UsageError(str(error)) from None
 
 
 def _announce(finding: Finding) -> None:

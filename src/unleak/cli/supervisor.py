@@ -1,13 +1,12 @@
 """Runs the program in a process of its own, so that the report survives whatever ends it."""
 
-import contextlib
 import os
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import unleak.watcher
@@ -20,49 +19,54 @@ _BOOT = Path(unleak.watcher.__file__).with_name("boot")
 _GRACE_SECONDS = 10.0
 
 
+@dataclass(frozen=True)
+class Job:
+    command: Sequence[str]
+    loop: tuple[str, int] | None
+    stop_on_leak: bool
+    collects: bool
+    accepted: frozenset[str]
+
+
 class Supervisor:
-    def __init__(
-        self, command: Sequence[str], loop: tuple[str, int] | None, stop_on_leak: bool, collects: bool
-    ) -> None:
+    def __init__(self, job: Job, relay: Relay) -> None:
         self.status = 0  # the program's: negative for a signal, and 0 if it was we who stopped it
-        self._command = command
-        self._loop = loop
-        self._stop_on_leak = stop_on_leak
-        self._collects = collects
-        self._was_stopped = False
-        self._program: subprocess.Popen[bytes] | None = None
+        self.was_stopped = False
+        self._job = job
+        self._relay = relay
 
     def run(self, announce: Callable[[Finding], None]) -> Report:
         def on_leak(finding: Finding) -> None:
-            if self._program and self._program.returncode is None:
+            if program.returncode is None:
                 announce(finding)
-                if self._stop_on_leak and not self._was_stopped:
-                    self._stop(analyst, self._program)
+                if self._job.stop_on_leak and not self.was_stopped:
+                    self._stop(analyst, program)
 
-        with contextlib.closing(Relay()) as relay:
-            analyst = Analyst(on_leak)
-            program = self._program = self._launch(analyst.agent_end.fileno())
-            relay.deliver = program.send_signal
-            analyst.start()
-            status = program.wait()
-            relay.notice = lambda number: analyst.hurry() if number == signal.SIGINT else None
-            report = analyst.finish()
-        self.status = 0 if self._was_stopped else status
-        return replace(report, command=tuple(self._command), ending=self._ending(status))
+        line = channel.line_pair()
+        program = self._launch(line[1].fileno())
+        self._relay.deliver = program.send_signal
+        analyst = Analyst(line, program.pid, self._job.accepted, on_leak)
+        analyst.start()
+        status = program.wait()
+        self._relay.notice = lambda number: analyst.hurry() if number == signal.SIGINT else None
+        self.status = 0 if self.was_stopped else status
+        return replace(analyst.finish(self._ending(status)), command=tuple(self._job.command))
 
     def _launch(self, descriptor: int) -> "subprocess.Popen[bytes]":
         os.set_inheritable(descriptor, True)
         original = os.environ.get("PYTHONPATH")
         path = filter(None, (str(_BOOT), original))
-        settings = repr(astuple(channel.Settings(descriptor, self._loop, self._collects)))
+        settings = repr(astuple(channel.Settings(descriptor, self._job.loop, self._job.collects)))
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), "UNLEAK_AGENT": settings}
         if original is not None:
             environment["UNLEAK_PYTHONPATH"] = original
         # Descriptors that the shell passed us, as for `<(...)`, are the program's.
-        return subprocess.Popen([sys.executable, *_python_options(), *self._command], env=environment, close_fds=False)
+        return subprocess.Popen(
+            [sys.executable, *_python_options(), *self._job.command], env=environment, close_fds=False
+        )
 
     def _stop(self, analyst: Analyst, program: "subprocess.Popen[bytes]") -> None:
-        self._was_stopped = True
+        self.was_stopped = True
         analyst.tell(channel.STOP)
         for delay, insist in ((_GRACE_SECONDS, program.terminate), (2 * _GRACE_SECONDS, program.kill)):
             timer = threading.Timer(delay, insist)
@@ -70,7 +74,7 @@ class Supervisor:
             timer.start()
 
     def _ending(self, status: int) -> str:
-        if self._was_stopped:
+        if self.was_stopped:
             return "The program was stopped, as --stop-on-leak asks."
         if status == -signal.SIGKILL:
             return "The program was killed (SIGKILL), which is what the system does when memory runs out."

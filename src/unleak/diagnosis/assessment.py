@@ -1,8 +1,13 @@
 """Keeps the snapshots' summaries and explanations, and turns them into a report."""
 
+import math
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from unleak.diagnosis.children import ChildGrowth
 from unleak.diagnosis.explain import Draft
+from unleak.diagnosis.fingerprints import with_fingerprint
 from unleak.diagnosis.growth import NATIVE, Growth, all_series, find_growth
 from unleak.diagnosis.snapshot import Moment, Summary
 from unleak.findings import Finding, Kind, Loop, Report, Severity, Verdict
@@ -56,8 +61,10 @@ class _Nest:
 class Assessment:
     """Its memory is bounded, however long the program runs."""
 
-    def __init__(self) -> None:
-        self.free_memory = 0
+    def __init__(self, accepted: Collection[str]) -> None:
+        """`accepted` has the fingerprints of the findings that are to be mere notes."""
+        self.free_memory: dict[str, int] = {}
+        self._accepted = accepted
         self.limits: set[str] = set()
         self._nests: dict[int, _Nest] = {}
 
@@ -103,7 +110,7 @@ class Assessment:
         for nest in self._nests.values():
             for growth, finding in self._findings(nest):
                 enough_steps = 40 if growth.outlives_loop else 500
-                is_urgent = growth.trend.gain >= self.free_memory / 4
+                is_urgent = steps_left([finding], self.free_memory)[0] <= 4 * growth.trend.steps
                 is_certain = growth.trend.steps >= enough_steps or is_urgent
                 if finding.severity is Severity.LEAK and is_certain and growth.key not in nest.announced:
                     if _cause(finding) not in map(_cause, nest.announced.values()):
@@ -111,7 +118,7 @@ class Assessment:
                     nest.announced[growth.key] = finding
         return fresh
 
-    def report(self) -> Report | None:
+    def report(self, children: Collection[ChildGrowth]) -> Report | None:
         """None if no loop was seen for long enough."""
         judged = [nest for nest in self._nests.values() if nest.step_loop()]
         if not judged:
@@ -121,15 +128,18 @@ class Assessment:
         notes = [note for nest in judged for note in self._released(nest)]
         if not any(finding.severity is Severity.LEAK for finding in found):  # or the state is part of the leak
             notes += [note for nest in judged for note in nest.notes]
+        loop = main.step_loop()
+        assert loop
+        period = main.moment.seconds / loop.steps
+        found += [with_fingerprint(child.finding(loop, period), self._accepted) for child in children]
         findings = _distinct(found + notes)
-        report = Report(Verdict.CLEAN, tuple(findings), loop=main.step_loop(), limits=tuple(sorted(self.limits)))
+        report = Report(Verdict.CLEAN, tuple(findings), loop=loop, limits=tuple(sorted(self.limits)))
         if findings and findings[0].severity is not Severity.NOTE:
             report = replace(report, verdict=Verdict(findings[0].severity.value), loop=findings[0].loop)
-            on_host = sum(
-                f.devices.get(HOST, 0) for f in findings if f.severity is not Severity.NOTE and f.loop == report.loop
-            )
-            if on_host and findings[0].kind is not Kind.WAITING_CYCLE:
-                report = replace(report, steps_left=self.free_memory // on_host)
+            growing = [f for f in findings if f.severity is not Severity.NOTE and f.loop == report.loop]
+            steps, device = steps_left(growing, self.free_memory)
+            if steps < math.inf and findings[0].kind is not Kind.WAITING_CYCLE:
+                report = replace(report, steps_left=int(steps), runs_out_on=device)
         return report
 
     def unexplained(self) -> bool:
@@ -139,7 +149,11 @@ class Assessment:
 
     def _findings(self, nest: _Nest) -> list[tuple[Growth, Finding]]:
         findings = [(growth, self._finish(nest, growth, nest.drafts[growth.key])) for growth in _attributed(nest)]
-        return [(g, f) for g, f in findings if f.kind in _ALWAYS_WRONG or f.bytes_per_step >= _LEAST_DATA_RATE]
+        return [
+            (growth, with_fingerprint(finding, self._accepted))
+            for growth, finding in findings
+            if finding.kind in _ALWAYS_WRONG or finding.bytes_per_step >= _LEAST_DATA_RATE
+        ]
 
     def _finish(self, nest: _Nest, growth: Growth, draft: Draft) -> Finding:
         chain = list(draft.finding.chain)
@@ -161,7 +175,11 @@ class Assessment:
         explanation = (
             f"{finding.explanation} It stops growing at {draft.room:,} items, about {full_size / 1e6:,.1f} MB."
         )
-        is_harmful = full_size >= (_LARGE if finding.severity is Severity.LEAK else self.free_memory)
+        steps_to_fill = draft.room / growth.items_per_step
+        if finding.severity is Severity.LEAK:
+            is_harmful = full_size >= _LARGE
+        else:
+            is_harmful = steps_to_fill >= steps_left([finding], self.free_memory)[0]
         return replace(finding, explanation=explanation, severity=finding.severity if is_harmful else Severity.NOTE)
 
     def _released(self, nest: _Nest) -> list[Finding]:
@@ -172,6 +190,13 @@ class Assessment:
             for key, finding in nest.announced.items()
             if key not in standing
         ]
+
+
+def steps_left(findings: list[Finding], free_memory: dict[str, int]) -> tuple[float, str]:
+    """On the device that fills up first."""
+    rates = sum((Counter(finding.devices) for finding in findings), Counter[str]())
+    left = [(free / rates[device], device) for device, free in free_memory.items() if rates[device]]
+    return min(left, default=(math.inf, HOST))
 
 
 def _is_cycle(draft: Draft | None) -> bool:

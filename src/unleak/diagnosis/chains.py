@@ -70,7 +70,7 @@ class Chains:
     def expression(self, route: list[Step]) -> str:
         """The holder as the program would write it, or the end of that where the path is no expression."""
         head, rest = self._head(route)
-        trailing = list(itertools.takewhile(_is_expression, reversed(rest)))
+        trailing = list(itertools.takewhile(is_expression, reversed(rest)))
         if len(trailing) == len(rest):
             return head.via + "".join(self._spell(step) for step in rest)
         base = rest[-len(trailing) - 1]
@@ -89,10 +89,10 @@ class Chains:
             name, place = "<unnamed>", f"in use by {root.name}()"
         elif root.anchor not in (Anchor.GLOBAL, Anchor.LOCAL):
             name, place = "<native>", "no Python object refers to it"
-        joined = list(itertools.takewhile(_is_expression, route[1:]))
+        joined = list(itertools.takewhile(is_expression, route[1:]))
         target = (joined or route[:1])[-1].target
         via = name + "".join(self._spell(step) for step in joined)
-        remark = f"{name} is a {place}" if joined and name.isidentifier() else place
+        remark = f"{name} is a {place}" if joined and name.isidentifier() and not root.kept_by else place
         return Link(via, self._describe(target), remark, made_at=self._made_at(target)), route[1 + len(joined) :]
 
     def _links(self, steps: list[Step], fold_first: bool = False) -> list[Link]:
@@ -128,7 +128,7 @@ class Chains:
             return shape.name
 
 
-def _is_expression(step: Step) -> bool:
+def is_expression(step: Step) -> bool:
     return step.label.startswith((".", "[")) and step.label != ".grad_fn"
 
 

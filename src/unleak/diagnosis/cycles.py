@@ -16,7 +16,7 @@ _MOST_TRIES = 40
 
 
 def explain_cycle(heap: Heap, blamer: Blamer, references: list[Step], is_hidden: bool) -> Finding:
-    loop = _shortest_loop(heap, references, is_hidden)
+    loop = shortest_loop(heap, references, is_hidden)
     index, blame = _closing(heap, blamer, loop)
     loop = loop[index:] + loop[:index]
     words = advice.cycle(_cure(heap, loop, blame), blame and blame.quoted, is_hidden)
@@ -31,7 +31,7 @@ def explain_cycle(heap: Heap, blamer: Blamer, references: list[Step], is_hidden:
     return recognise(finding, heap, loop, blamer)
 
 
-def _shortest_loop(heap: Heap, references: list[Step], is_hidden: bool) -> list[Step]:
+def shortest_loop(heap: Heap, references: list[Step], is_hidden: bool) -> list[Step]:
     """For a hidden cycle it goes through a reference that the collector cannot see, since that is the trouble."""
     outgoing: dict[int, list[Step]] = defaultdict(list)
     for step in references:

@@ -47,6 +47,7 @@ class Evidence:
     journal: Journal
     origins: Origins
     marks: Sequence[int]
+    subjects: Sequence[Root] = ()  # what the program has handed to unleak to be watched
 
 
 class Explainer:

@@ -4,15 +4,15 @@ import functools
 import heapq
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import NamedTuple
 
 from unleak.findings import Location
 from unleak.frameworks import AUTHORS, Readers
 from unleak.heap.libraries import LibraryIndex
 from unleak.heap.orphans import Orphans
-from unleak.heap.roots import library_namespaces, library_root, program_roots
+from unleak.heap.roots import Root, library_namespaces, library_root
 from unleak.heap.shape import HOST, Role
 from unleak.heap.walk import Heap
 
@@ -41,7 +41,7 @@ class Moment:
     seconds: float = 0.0
     runs_backward: bool = True
     in_worker_thread: bool = False
-    free_memory: int = 0
+    free_memory: dict[str, int] = field(default_factory=dict)  # on each device
     collections: int = 0  # by --collect, so far
 
 
@@ -70,12 +70,12 @@ class Summary:
 class Snapshot:
     """The program's heap: what its roots reach, and the young objects that they do not."""
 
-    def __init__(self, readers: Readers, young: list[object], paused: list[FrameType], running: list[FrameType]):
+    def __init__(self, readers: Readers, young: list[object], roots: Iterable[list[Root]]) -> None:
         self._readers = readers
         self.heap = readers.new_heap()
         readers.meet(young)
         self.heap.meet(young)
-        self.heap.walk([*program_roots(AUTHORS, paused, running), readers.roots()])
+        self.heap.walk([*roots, readers.roots()])
         self._programs_own = self.heap.mark()
         self.orphans = Orphans(self.heap, young)
         self.heap.walk([root] for root in self.orphans.roots())

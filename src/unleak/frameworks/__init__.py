@@ -33,6 +33,16 @@ def device_bytes() -> dict[str, int]:
     return {device: n for reader in READERS if reader.is_loaded() for device, n in reader().device_bytes().items()}
 
 
+def device_room() -> dict[str, int]:
+    return {device: n for reader in READERS if reader.is_loaded() for device, n in reader().device_room().items()}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    messages = [part for part in BaseException.__dict__["args"].__get__(error) if type(part) is str]
+    signs = [sign for reader in READERS if reader.is_loaded() for sign in reader.out_of_memory]
+    return issubclass(type(error), MemoryError) or any(sign in message for message in messages for sign in signs)
+
+
 def activity(module: str, code: CodeType) -> Activity | None:
     return next(filter(None, (reader.activity(module, code) for reader in READERS)), None)
 
@@ -60,7 +70,7 @@ class Readers:
         return [root for reader in self._readers for root in reader.roots(AUTHORS)]
 
     def new_heap(self) -> Heap:
-        self._heaps.append(Heap(AUTHORS, self._shape))
+        self._heaps.append(Heap(AUTHORS, self.shape))
         return self._heaps[-1]
 
     @contextlib.contextmanager
@@ -72,7 +82,7 @@ class Readers:
                 stack.callback(self._leave)
             yield
 
-    def _shape(self, cls: type) -> Shape | None:
+    def shape(self, cls: type) -> Shape | None:
         return next(filter(None, (reader.shape(cls) for reader in self._readers)), None)
 
     def _leave(self) -> None:
@@ -80,3 +90,4 @@ class Readers:
             heap = self._heaps.pop()
             for reader in self._readers:
                 reader.leave(heap)
+            heap.release()

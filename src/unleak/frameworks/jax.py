@@ -131,6 +131,7 @@ class Jax(Reader):
     module = "jax"
     title = "JAX"
     companions = ("jaxlib",)
+    out_of_memory = ("RESOURCE_EXHAUSTED",)
 
     def shape(self, cls: type) -> Shape | None:
         if cls is Compiled:

@@ -31,6 +31,7 @@ class Reader:
     differentiates = True
     is_lazy = False  # a step can take next to no time or memory, and still leak
     activities: tuple[tuple[str, str, Activity], ...] = ()  # (module, function, what a call to it means)
+    out_of_memory: tuple[str, ...] = ()  # what its errors say when an allocation fails
 
     def __init__(self) -> None:
         self.library: Any = sys.modules[self.module]
@@ -67,6 +68,10 @@ class Reader:
 
     def device_bytes(self) -> dict[str, int]:
         """What its allocator has handed out on each accelerator. This must not start or wait for a device."""
+        return {}
+
+    def device_room(self) -> dict[str, int]:
+        """How much more its allocator could hand out on each accelerator that it uses."""
         return {}
 
     def leave(self, heap: Heap) -> None:

@@ -62,6 +62,7 @@ class Warp(Reader):
         ("warp._src.tape", "backward", Activity.BACKWARD),
         ("warp.tape", "backward", Activity.BACKWARD),
     )
+    out_of_memory = ("Failed to allocate",)
 
     def shape(self, cls: type) -> Shape | None:
         if issubclass(cls, self.library.array):

@@ -1,5 +1,6 @@
 """Tells the program's own code from the code of its libraries."""
 
+import linecache
 import os
 import sys
 from enum import Enum, auto
@@ -33,7 +34,8 @@ class Authors:
         package = package_name(namespace)
         if file.startswith(_PACKAGE):  # the drop-ins hold the program's data, as a framework does
             return Author.PLATFORM if file.startswith(_DROP_INS, len(_PACKAGE)) else Author.UNLEAK
-        if file.startswith("<") or package in self._frameworks:
+        is_cell = package == "__main__" and file in linecache.cache
+        if (file.startswith("<") and not is_cell) or package in self._frameworks:
             return Author.PLATFORM
         if package in ("__main__", _main_package()):
             return Author.USER

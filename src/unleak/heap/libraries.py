@@ -15,7 +15,7 @@ class LibraryIndex:
 
     def __init__(self, namespaces: list[dict[str, Any]], walked: set[int]) -> None:
         self._levels: list[list[object]] = [list(namespaces)]
-        seen = walked | set(map(id, namespaces))
+        seen = self.ids = walked | set(map(id, namespaces))
         while level := self._levels[-1]:
             referents = gc.get_referents(*level)
             is_atom = map(_ATOMS.__contains__, map(id, map(type, referents)))

@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from types import FrameType, ModuleType
 from typing import Any
 
-from unleak.heap import frames, passive
+from unleak.heap import frames, notebooks, passive
 from unleak.heap.authors import Author, Authors, package_name
 from unleak.heap.python_shapes import TEMPORARY
 from unleak.heap.shape import Edge, Role, Shape
@@ -30,9 +30,13 @@ class Root:
     name: str
     edges: list[Edge]
     library: str | None = None
+    hint: str = ""  # how to make it let go, where that is not obvious
+    kept_by: str = ""  # for what the program never named
 
     @property
     def place(self) -> str:
+        if self.kept_by:
+            return f"kept by {self.kept_by}"
         return f"local of {self.name}()" if self.anchor is Anchor.LOCAL else f"global of {self.name}"
 
 
@@ -54,11 +58,14 @@ def module_namespaces() -> list[dict[str, Any]]:
     return [passive.instance_dict(module) for module in modules]
 
 
-def program_roots(authors: Authors, paused: list[FrameType], running: list[FrameType]) -> Iterator[list[Root]]:
+def program_roots(
+    authors: Authors, paused: list[FrameType], running: list[FrameType], subjects: Sequence[Root]
+) -> Iterator[list[Root]]:
     """The program's roots, in tiers from the longest-lived to the shortest-lived.
 
     An object belongs to the first tier that reaches it. Its path then stays the same from one snapshot to the
     next, whichever functions happen to be running. `paused` and `running` hold each thread's innermost frame.
+    `subjects` are what the program has handed to unleak. They come first if their names are its own.
     """
     stacks = [(frame, top in paused) for top in paused + running for frame in reversed(list(frames.stack(top)))]
     by_author: dict[Author, list[tuple[FrameType, bool]]] = {author: [] for author in Author}
@@ -68,16 +75,35 @@ def program_roots(authors: Authors, paused: list[FrameType], running: list[Frame
     namespaces = [space for space in module_namespaces() if authors.of_namespace(space) is Author.USER]
     namespaces += [frame.f_globals for frame, _ in by_author[Author.USER]]
     unique = list({id(space): space for space in namespaces}.values())
+    yield from ([subject] for subject in subjects if not (subject.kept_by or subject.library))
     yield [_globals(space) for space in unique if package_name(space) == "__main__"]
     yield [_globals(space) for space in unique if package_name(space) != "__main__"]
+    yield from ([frame_root(authors, *pair)] for pair in by_author[Author.USER])
+    yield from ([subject] for subject in subjects if subject.kept_by or subject.library)
+    yield from ([root] for root in _left_at_the_prompt(unique))
+    yield from ([frame_root(authors, *pair)] for pair in by_author[Author.LIBRARY] + by_author[Author.PLATFORM])
 
-    for author in (Author.USER, Author.LIBRARY, Author.PLATFORM):
-        for frame, is_paused in by_author[author]:
-            edges: list[Edge] = list(frames.variables(frame))
-            if is_paused:
-                edges += [(TEMPORARY, value) for value in frames.temporaries(frame)]
-            library = None if author is Author.USER else package_name(frame.f_globals)
-            yield [Root(Anchor.LOCAL, frame.f_code.co_name, edges, library)]
+
+def frame_root(authors: Authors, frame: FrameType, is_paused: bool = False) -> Root:
+    edges: list[Edge] = list(frames.variables(frame))
+    if is_paused:
+        edges += [(TEMPORARY, value) for value in frames.temporaries(frame)]
+    is_users = authors.of_code(frame.f_code.co_filename, frame.f_globals) is Author.USER
+    return Root(Anchor.LOCAL, frame.f_code.co_name, edges, None if is_users else package_name(frame.f_globals))
+
+
+def _left_at_the_prompt(namespaces: list[dict[str, Any]]) -> Iterator[Root]:
+    """Results and errors, which an interactive session keeps without being asked."""
+    shells = list(filter(notebooks.is_shell, namespaces))
+    for number, result in (output for namespace in shells for output in notebooks.outputs(namespace)):
+        hint = f"`%xdel _{number}` frees it."
+        yield Root(Anchor.GLOBAL, f"cell {number}", [(f"Out[{number}]", result)], hint=hint, kept_by="IPython")
+    if (last := vars(sys).get("last_traceback")) is not None:
+        hint = "The next error replaces it, so run `1/0` and then `gc.collect()` to free it."
+        yield Root(Anchor.GLOBAL, "sys", [("sys.last_traceback", last)], hint=hint, kept_by="the last error")
+    for namespace in shells:
+        edges = [edge for edge in _variables(namespace) if notebooks.is_shells_name(edge[0])]
+        yield Root(Anchor.GLOBAL, "IPython", edges, "IPython")
 
 
 def library_namespaces(authors: Authors) -> list[dict[str, Any]]:
@@ -92,9 +118,15 @@ def _globals(namespace: dict[str, Any], library: str | None = None) -> Root:
     name, file = dict.get(namespace, "__name__"), dict.get(namespace, "__file__")
     if name == "__main__" and type(file) is str:
         name = os.path.basename(file)
-    edges: list[Edge] = [
+    edges = _variables(namespace)
+    if notebooks.is_shell(namespace):
+        name, edges = "the notebook", [edge for edge in edges if not notebooks.is_shells_name(edge[0])]
+    return Root(Anchor.GLOBAL, name if type(name) is str else "a module", edges, library)
+
+
+def _variables(namespace: dict[str, Any]) -> list[Edge]:
+    return [
         (label, value)
         for label, value in list(dict.items(namespace))
         if type(label) is str and not (label.startswith("__") and label.endswith("__"))
     ]
-    return Root(Anchor.GLOBAL, name if type(name) is str else "a module", edges, library)

@@ -157,6 +157,15 @@ class Heap:
             self._claim(site, buffer)
         self._borrowed.clear()
 
+    def release(self) -> None:
+        """Let go of every object now. Sites refer to each other, and would wait for the collector."""
+        for site in self.sites.values():
+            site.objects.clear()
+            site.children.clear()
+        for kept in (self._holders, self._namespaces, self.nodes):
+            kept.clear()
+        self._ledger = Ledger()
+
     def route(self, obj: object) -> list[Step]:
         """The references from a root to `obj`."""
         steps = []
@@ -278,6 +287,10 @@ class Heap:
         for site, lenders in found.items():
             self._enqueue(site, lenders)
         self._drain()
+
+
+def is_followed(obj: object) -> bool:
+    return id(type(obj)) not in _NUMBER_SIZES and not (type(obj) is str and len(obj) < _SHORT_STRING)
 
 
 def _repetition(parent: Site, label: str, name: str) -> Site | None:

@@ -3,44 +3,38 @@
 import contextlib
 import os
 import pickle
-import select
-import signal
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-import psutil
-
 from unleak import frameworks
 from unleak.diagnosis.assessment import Assessment
 from unleak.findings import Finding, Report, Verdict
-from unleak.watcher import channel
-from unleak.watcher.camera import describe_failure
+from unleak.watcher import channel, copies
 from unleak.watcher.channel import SnapshotTaken, Status, Stream
+from unleak.watcher.children import Children
+from unleak.watcher.copies import FailedCopy, LostCopy, describe_failure
 
-_STALL_SECONDS = 0.6
-_DEADLINE_SECONDS = 120.0
-_ENOUGH_STEPS = 12
-_ALL_CHILDREN = 0x40000000  # __WALL: a copy sends no signal when it ends
-
-
-class _LostSnapshot(Exception):
-    """The copy hung or died. That happens now and then, when another thread held a lock at the fork."""
-
-
-class _FailedSnapshot(Exception):
-    """The copy met an error, and described it."""
+ENOUGH_STEPS = 12
 
 
 class Analyst:
-    def __init__(self, on_leak: Callable[[Finding], None]) -> None:
-        self._ours, self.agent_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+    def __init__(
+        self,
+        line: tuple[socket.socket, socket.socket],
+        program: int,
+        accepted: Collection[str],
+        on_leak: Callable[[Finding], None],
+    ) -> None:
+        self._ours, self._agent_end = line
         self._on_leak = on_leak
-        self._assessment = Assessment()
+        self._assessment = Assessment(accepted)
+        self._children = Children(program)
+        self._children.ours.append(os.getpid())
         self._status = Status()
         self._failures: deque[str] = deque(maxlen=3)
         self._judged = self._lost = 0
@@ -48,6 +42,7 @@ class Analyst:
         self._thread = threading.Thread(target=self._serve, daemon=True)
 
     def start(self) -> None:
+        self._ours.setblocking(True)
         self._thread.start()
 
     def tell(self, word: bytes) -> None:
@@ -58,17 +53,17 @@ class Analyst:
         """Drop the snapshots that are still waiting."""
         self._is_hurried = True
 
-    def finish(self) -> Report:
+    def finish(self, ending: str = "") -> Report:
         """Call it once the agent will send no more."""
-        self.agent_end.setblocking(True)
-        self.agent_end.send(pickle.dumps(None))
+        self._agent_end.setblocking(True)
+        self._agent_end.send(pickle.dumps(None))
         self._thread.join()
         self._ours.close()
-        self.agent_end.close()
+        self._agent_end.close()
         if self._lost > self._judged / 4:
             self._failures.append(f"{self._lost} of {self._lost + self._judged} copies of the process hung or died.")
         limits = (*self._status.limits, *dict.fromkeys(f"A snapshot failed: {text}" for text in self._failures))
-        report = self._assessment.report() or self._without_snapshots()
+        report = self._assessment.report(self._children.finish()) or self._without_snapshots()
         if report.verdict is Verdict.CLEAN and self._assessment.unexplained():
             reason = "Memory grows, but the snapshot that should have explained it failed. Run it again."
             report = replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
@@ -77,18 +72,26 @@ class Analyst:
             report = replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
         if (collected := self._status.collected) and collected.cycles:
             report = replace(report, steps_left=None)
-        return replace(report, limits=(*report.limits, *limits), collected=collected)
+        return replace(
+            report,
+            limits=(*report.limits, *limits),
+            collected=collected,
+            ending=ending,
+            largest_holders=self._status.largest_holders,
+        )
 
     def _without_snapshots(self) -> Report:
         status, loop = self._status, self._status.longest_loop
         if not status.has_framework:
             reason = f"The program never imported a framework that unleak reads ({', '.join(frameworks.SUPPORTED)})."
+        elif status.largest_holders:
+            reason = "Memory ran out before there were enough steps to compare."
         elif self._failures or (status.limits and not status.is_idle):
             reason = "The program's steps could not be analysed, for the reason below."
         elif loop is None:
             reason = "No loop was found, so there are no steps to compare. If there is one, name it: --loop FILE:LINE."
-        elif loop.steps < _ENOUGH_STEPS:
-            reason = f"Too few steps: the longest loop ran {loop.steps}. Let it run for {_ENOUGH_STEPS} or more."
+        elif loop.steps < ENOUGH_STEPS:
+            reason = f"Too few steps: the longest loop ran {loop.steps}. Let it run for {ENOUGH_STEPS} or more."
         elif status.is_idle:
             return Report(Verdict.CLEAN, loop=loop)
         else:
@@ -104,6 +107,8 @@ class Analyst:
                     case Status() as status:
                         self._status = status
                     case SnapshotTaken() as taken:
+                        self._children.snapshots += 1
+                        self._children.ours.append(taken.pid or 0)
                         judge.submit(self._handle, taken, Stream(socket.socket(fileno=descriptors[0])))
                     case None:
                         return
@@ -113,21 +118,17 @@ class Analyst:
             if not self._is_hurried:
                 self._judge(taken, stream)
                 self._judged += 1
-            self.tell(channel.JUDGED_GROWING if self._assessment.has_growth else channel.JUDGED_FLAT)
-            for finding in self._assessment.newly_certain():
-                self._on_leak(finding)
+        except LostCopy:
+            self._lost += 1
         except Exception as error:  # the next snapshot may do better
-            if type(error) is _LostSnapshot:
-                self._lost += 1
-            else:
-                self._failures.append(str(error) if type(error) is _FailedSnapshot else describe_failure(error))
-            self.tell(channel.JUDGED_FLAT)
+            self._failures.append(str(error) if type(error) is FailedCopy else describe_failure(error))
         finally:
             stream.connection.close()
             if taken.pid is not None:
-                with contextlib.suppress(OSError):
-                    os.kill(taken.pid, signal.SIGKILL)
-                    os.waitpid(taken.pid, _ALL_CHILDREN)
+                copies.end(taken.pid)
+        self.tell(channel.JUDGED_GROWING if self._assessment.has_growth else channel.JUDGED_FLAT)
+        for finding in self._assessment.newly_certain():
+            self._on_leak(finding)
 
     def _judge(self, taken: SnapshotTaken, stream: Stream) -> None:
         with contextlib.suppress(OSError):  # if it has died, the next read says so
@@ -144,20 +145,4 @@ class Analyst:
                 self._assessment.explained(summary.moment, growth, draft)
 
     def _receive(self, taken: SnapshotTaken, stream: Stream) -> Any:
-        """A copy can wait for ever on a lock that another thread held, and then uses no processor time."""
-        used, waited = -1.0, 0.0
-        while not select.select([stream.connection], [], [], _STALL_SECONDS / 2)[0]:
-            waited += _STALL_SECONDS / 2
-            if taken.pid is not None:
-                copy = psutil.Process(taken.pid)
-                before, used = used, sum(copy.cpu_times()[:2])
-                is_stuck = used == before and copy.status() in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE)
-                if is_stuck or waited > _DEADLINE_SECONDS or self._is_hurried:
-                    raise _LostSnapshot
-        try:
-            message = stream.receive()
-        except (EOFError, OSError):
-            raise _LostSnapshot from None
-        if isinstance(message, str):
-            raise _FailedSnapshot(message)
-        return message
+        return copies.receive(stream, taken.pid, is_hurried=lambda: self._is_hurried)

@@ -1,10 +1,10 @@
 """Takes a snapshot, in a copy of the process where that is possible."""
 
-import contextlib
 import os
 import sys
 import threading
-import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 
 from unleak import frameworks
@@ -13,85 +13,90 @@ from unleak.diagnosis.growth import Growth
 from unleak.diagnosis.snapshot import Snapshot
 from unleak.frameworks.reader import Activity
 from unleak.heap import frames, passive
+from unleak.heap.roots import Root, program_roots
 from unleak.heap.young import Marker
-from unleak.watcher import fork, meters
+from unleak.watcher import copies, fork, meters
 from unleak.watcher.channel import Line, SnapshotTaken, Stream, stream_pair
+from unleak.watcher.copies import FailedCopy, describe_failure
 
 _MOST_WAITING = 24
 
 
 class Camera:
-    def __init__(self, line: Line, gauges: meters.Meters, limits: set[str], sibling: bool) -> None:
-        self.waiting = 0  # snapshots that the supervisor has yet to judge
+    def __init__(self, line: Line, gauges: meters.Meters, limit: Callable[[str], None], sibling: bool) -> None:
         self._line = line
-        self._limits = limits
+        self._limit = limit
         self._meters = gauges
-        self._forker: fork.Forker | None = None
-        with contextlib.suppress(OSError):
-            self._forker = fork.Forker(sibling)
+        self._sibling = sibling
+        self._waiting: deque[int | None] = deque()  # the copies that the analyst has yet to judge
+        fork.prepare()
+
+    def discard_oldest(self) -> None:
+        if (pid := self._waiting.popleft()) and not self._sibling:
+            copies.end(pid)
+
+    def discard_all(self) -> None:
+        while self._waiting:
+            self.discard_oldest()
 
     def take(self, evidence: Evidence, marker: Marker) -> bool:
         """Whether a snapshot was taken. None is while too many wait, since each holds on to memory."""
-        has_room = self._meters.free > self._meters.resident * (self.waiting + 1) / 2
-        if self.waiting >= _MOST_WAITING or (self.waiting and not has_room):
+        waiting = len(self._waiting)
+        has_room = self._meters.free > self._meters.resident * (waiting + 1) / 2
+        if waiting >= _MOST_WAITING or (waiting and not has_room):
             return False
         ours, theirs = stream_pair()
         with ours, theirs:
             copy = self._fork() if has_room else None
-            if copy is None and _backward_is_running():
+            if copy is None and backward_is_running():
                 return False
             if copy is not None and copy.pid == 0:
                 try:
                     fork.isolate(keep=ours.fileno())
-                    self._converse(Stream(ours), evidence, marker, copy.frames)
+                    _converse(Stream(ours), evidence, marker, copy.frames)
                 finally:
                     os._exit(0)
+            self._waiting.append(copy and copy.pid)
             self._line.send(SnapshotTaken(copy and copy.pid), theirs.fileno())
-            self.waiting += 1
             if copy is None:
                 theirs.close()
                 with passive.collector_off():
-                    self._converse(Stream(ours), evidence, marker, None)
+                    _converse(Stream(ours), evidence, marker, None)
         return True
 
     def _fork(self) -> fork.Copy | None:
-        copy = self._forker and self._forker.fork()
+        copy = fork.fork(self._sibling)
         if copy is None:
-            self._limits.add("The process could not be forked, so it was paused for each snapshot.")
+            self._limit("The process could not be forked, so it was paused for each snapshot.")
         return copy
 
-    def _converse(
-        self, stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, FrameType] | None
-    ) -> None:
-        readings = meters.readings(in_copy=copied is not None)
-        young = marker.younger(alone=copied is not None)
-        stream.receive()  # our turn
-        threads = copied or sys._current_frames()
-        paused = [frame for thread, frame in threads.items() if copied or thread == threading.get_ident()]
-        running = [frame for frame in threads.values() if frame not in paused]
-        del threads
-        readers = frameworks.Readers()
-        try:
-            with readers.reading(forked=copied is not None):
-                snapshot = Snapshot(readers, young, paused, running)
-                stream.send(snapshot.summary(evidence.moment, readings))
-                explainer = Explainer(snapshot, evidence)
-                growths, wants_notes = stream.receive()
-                drafts = [_explain(explainer, growth) for growth in growths]
-                stream.send((drafts, explainer.notes() if wants_notes else []))
-                if copied:
-                    os._exit(0)  # before anything is freed: a walked graph may be too deep for that
-        except Exception as error:
-            if frameworks.AUTHORS.program_frames(error):
-                raise
-            stream.send(describe_failure(error))
-        finally:
-            paused.clear()  # it holds this very frame
+
+def roots(copied: dict[int, FrameType] | None, subjects: Sequence[Root]) -> Iterator[list[Root]]:
+    """`copied` has the innermost frame of each thread, in a copy. Elsewhere the other threads go on running."""
+    if copied:
+        return program_roots(frameworks.AUTHORS, list(copied.values()), [], subjects)
+    return program_roots(frameworks.AUTHORS, [sys._getframe(1)], _other_threads(), subjects)
 
 
-def describe_failure(error: BaseException) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
+def _converse(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, FrameType] | None) -> None:
+    readings = meters.readings(in_copy=copied is not None)
+    young = marker.younger(alone=copied is not None)
+    stream.receive()  # our turn
+    readers = frameworks.Readers()
+    try:
+        with readers.reading(forked=copied is not None):
+            snapshot = Snapshot(readers, young, roots(copied, evidence.subjects))
+            stream.send(snapshot.summary(evidence.moment, readings))
+            explainer = Explainer(snapshot, evidence)
+            growths, wants_notes = stream.receive()
+            drafts = [_explain(explainer, growth) for growth in growths]
+            stream.send((drafts, explainer.notes() if wants_notes else []))
+            if copied:
+                os._exit(0)  # before anything is freed: a walked graph may be too deep for that
+    except Exception as error:
+        if frameworks.AUTHORS.program_frames(error):
+            raise
+        stream.send(FailedCopy(describe_failure(error)))
 
 
 def _explain(explainer: Explainer, growth: Growth) -> Draft | str | None:
@@ -101,8 +106,12 @@ def _explain(explainer: Explainer, growth: Growth) -> Draft | str | None:
         return describe_failure(error)
 
 
-def _backward_is_running() -> bool:
+def backward_is_running() -> bool:
     """Another thread's backward frees saved tensors without the GIL, so they cannot be read safely."""
-    others = [top for thread, top in sys._current_frames().items() if thread != threading.get_ident()]
-    calls = ((frame.f_globals.get("__name__", ""), frame.f_code) for top in others for frame in frames.stack(top))
+    running = (frame for top in _other_threads() for frame in frames.stack(top))
+    calls = ((frame.f_globals.get("__name__", ""), frame.f_code) for frame in running)
     return any(frameworks.activity(*call) is Activity.BACKWARD for call in calls)
+
+
+def _other_threads() -> list[FrameType]:
+    return [top for thread, top in sys._current_frames().items() if thread != threading.get_ident()]

@@ -1,4 +1,4 @@
-"""What the agent, its snapshots and the supervisor say to each other.
+"""What the agent, its snapshots and the analyst say to each other.
 
 The agent sends datagrams, and never waits. Each snapshot gets a stream of its own, on which it waits for its turn,
 sends its summary, learns what has grown, and explains that.
@@ -10,9 +10,9 @@ import socket
 from dataclasses import dataclass
 from typing import Any
 
-from unleak.findings import Collected, Loop
+from unleak.findings import Collected, Holder, Loop
 
-# From the supervisor to the agent.
+# From the analyst to the agent.
 JUDGED_FLAT, JUDGED_GROWING, STOP = b".", b"+", b"!"
 
 LARGEST_DATAGRAM = 1 << 16
@@ -35,6 +35,7 @@ class Status:
     limits: tuple[str, ...] = ()
     collected: Collected | None = None
     has_failed: bool = False  # the rest of the run was not watched
+    largest_holders: tuple[Holder, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,11 @@ class Line:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM, 0, self._descriptor)
         connection.setblocking(False)
         return connection
+
+
+def line_pair() -> tuple[socket.socket, socket.socket]:
+    """The analyst's end and the agent's."""
+    return socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
 
 
 def stream_pair() -> tuple[socket.socket, socket.socket]:

@@ -29,12 +29,12 @@ class Cleaner:
     def is_due(self) -> bool:
         return self._floor is not None and self._meters.in_use() - self._floor >= self._threshold
 
-    def between_steps(self) -> None:
-        """Not before the first snapshots of the loop, which must still find the cycles to name their cause."""
+    def between_steps(self) -> bool:
+        """Whether it collected. Call it only after a loop's first snapshots, which must still find the cycles."""
         if self._floor is None:
             self._floor = self._meters.in_use()
         if not self.is_due():
-            return
+            return False
         started, before = time.monotonic(), self._meters.in_use()
         result = collect()
         self._floor = self._meters.in_use()
@@ -47,3 +47,4 @@ class Cleaner:
             self._threshold = max(self._threshold // 2, _LEAST_GROWTH)
         else:
             self._threshold = max(min(2 * self._threshold, self._meters.free // 4), _LEAST_GROWTH)
+        return True

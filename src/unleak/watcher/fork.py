@@ -41,21 +41,28 @@ class Copy(NamedTuple):
     frames: dict[int, FrameType]  # in the copy: the innermost frame of each thread
 
 
-@final
-class Forker:
-    """`sibling` makes the copies children of this process's parent, which must then wait for them."""
+def fork(sibling: bool) -> Copy | None:
+    """None where the platform or the system refuses. A `sibling` is a child of our parent, which must wait for it."""
+    forker = prepare()
+    return forker and forker.fork(sibling)
 
-    def __init__(self, sibling: bool) -> None:
-        if sys.platform != "linux" or os.uname().machine not in _CLONE_NUMBERS:
-            raise OSError("this platform has no quiet fork")
-        arguments = (_CLONE_NUMBERS[os.uname().machine], _CLONE_PARENT if sibling else 0, 0, 0, 0, 0)
-        self._clone = functools.partial(_libc.syscall, *map(ctypes.c_long, arguments))
+
+@functools.cache
+def prepare() -> "_Forker | None":
+    """This searches the heap, so it is quickest before the program has imported anything."""
+    return _Forker() if sys.platform == "linux" and os.uname().machine in _CLONE_NUMBERS else None
+
+
+@final
+class _Forker:
+    def __init__(self) -> None:
         self._handlers = _child_handlers()
         self._thread_list = _thread_list_address()
         self._after_fork = python_function("PyOS_AfterFork_Child", None)
 
-    def fork(self) -> Copy | None:
-        """None if the system refuses."""
+    def fork(self, sibling: bool) -> Copy | None:
+        arguments = (_CLONE_NUMBERS[os.uname().machine], _CLONE_PARENT if sibling else 0, 0, 0, 0, 0)
+        clone = functools.partial(_libc.syscall, *map(ctypes.c_long, arguments))
         state = this_thread_state()
         # Until the GIL has been remade, the copy hangs if it runs any bytecode while another thread wanted the
         # GIL. So these steps are driven by iterators, in C. The other threads are unlinked so that Python does
@@ -69,7 +76,7 @@ class Forker:
             functools.partial(setattr, ctypes.c_void_p.from_address(state + _WORD), "value", None),
             self._after_fork,
         ]
-        pid, same_pid = itertools.tee(map(operator.call, [self._clone]))
+        pid, same_pid = itertools.tee(map(operator.call, [clone]))
         in_copy = itertools.compress(steps, itertools.cycle(map(operator.not_, same_pid)))
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         done: list[Any] = []
@@ -83,7 +90,7 @@ class Forker:
                     _imp.release_lock()
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         if done:
-            return Copy(0, done[1])
+            return Copy(0, done.pop(1))  # or this frame would hold itself
         return Copy(child, {}) if (child := next(pid)) > 0 else None
 
 

@@ -2,12 +2,15 @@
 
 import time
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from unleak.heap import frames
 from unleak.heap.authors import Author
 from unleak.watcher.codes import Codes
 from unleak.watcher.meters import Meters
-from unleak.watcher.tracer import ThreadTracer
+
+if TYPE_CHECKING:
+    from unleak.watcher.tracer import ThreadTracer
 
 _ALLOWANCE = 0.006  # of the program's time
 _OPENING_CREDIT = 3.0  # seconds, for finding new loops
@@ -19,7 +22,6 @@ _LONGEST_MUTE = 0.5
 
 class Lookout:
     def __init__(self, codes: Codes, meters: Meters) -> None:
-        self.expects_growth = False  # the latest snapshot found some
         self._codes = codes
         self._meters = meters
         self._started = self._last_read = self._last_rise = self._last_opened = time.monotonic()
@@ -45,7 +47,7 @@ class Lookout:
         if is_watching:
             self._peaks = self._marks = levels if levels[0] < self._marks[0] / 2 else self._peaks
 
-    def has_lost_track(self, tracer: ThreadTracer, top: FrameType) -> bool:
+    def has_lost_track(self, tracer: "ThreadTracer", top: FrameType) -> bool:
         """Whether a muted call has ended unnoticed, or has turned out to run the user's code."""
         runs_user_code = False
         for frame in frames.stack(top):
@@ -55,7 +57,7 @@ class Lookout:
             runs_user_code = runs_user_code or is_user
         return True
 
-    def has_moved_on(self, tracer: ThreadTracer, top: FrameType, spent: float) -> bool:
+    def has_moved_on(self, tracer: "ThreadTracer", top: FrameType, spent: float) -> bool:
         """Whether the thread has left the loop that was judged, and so may be in a new one."""
         if spent > _OPENING_CREDIT + _ALLOWANCE * (time.monotonic() - self._started) or not self.runs_program(top):
             return False
@@ -67,7 +69,7 @@ class Lookout:
     def runs_program(self, top: FrameType) -> bool:
         return any(self._codes.of(frame).author in (Author.USER, Author.LIBRARY) for frame in frames.stack(top))
 
-    def wants_another_look(self, closed_at: float, spent: float) -> bool:
+    def wants_another_look(self, closed_at: float, spent: float, expects_growth: bool) -> bool:
         """Whether memory has grown, or growth that was found has to be checked again."""
         now = time.monotonic()
         self._first_closed = self._first_closed or closed_at
@@ -76,9 +78,9 @@ class Lookout:
         is_rested = now - closed_at >= min((now - self._started) / 3, _LONGEST_REST)
         is_affordable = is_rested and spent <= 1.0 + _ALLOWANCE * (now - self._started)
         has_levelled = self._last_opened <= self._last_rise + 0.05 and now - self._last_rise > max(0.15, age / 10)
-        if growth >= self._threshold and (is_rested or not self.expects_growth):
+        if growth >= self._threshold and (is_rested or not expects_growth):
             self._threshold = 2 * growth  # so that these, which ignore the allowance, stay few
-        elif not ((is_affordable and growth >= _LEAST_GROWTH) or (self.expects_growth and has_levelled)):
+        elif not ((is_affordable and growth >= _LEAST_GROWTH) or (expects_growth and has_levelled)):
             return False
         self._last_opened = now
         self._marks = self._peaks

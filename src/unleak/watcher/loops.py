@@ -1,6 +1,7 @@
 """The loops that have been seen to run, as a tree, with how often each has."""
 
 import itertools
+import math
 import os
 from collections import deque
 from collections.abc import Iterator
@@ -52,11 +53,13 @@ class Loop:
         self.parent = parent
         self.span = span
         self.in_model = in_model  # such as a loop over layers: part of a step, and never one itself
+        self.is_marked = False  # the program has said that its iterations are the steps
         self.iterations = 0
         self.this_pass = 0
         self.longest_pass = 0
         self.marks: deque[int] = deque(maxlen=3)  # the framework's clock at the latest ticks
         self.period = 0.0
+        self.shortest_period = math.inf  # which a pause by the scheduler does not spoil
         self.first: Progress | None = None  # at its first tick in the window
         self.latest: Progress | None = None
         self.window = -1
@@ -90,6 +93,7 @@ class Loop:
             self.marks.clear()
         elif self.first:
             self.period = max(now.seconds - self.first.seconds, 1e-9) / self.seen
+            self.shortest_period = min(self.shortest_period, self.period)
         self.iterations += ticks
         self.seen += 1
         self.this_pass += 1
@@ -117,7 +121,9 @@ class LoopTree:
         callers: list[object] = []
         loop: Loop | None = None
         in_model = False
-        for caller in reversed(list(frames.stack(frame))):
+        # What called unleak, such as a notebook's kernel, is no part of the program that unleak was given.
+        stack = itertools.takewhile(lambda f: self._codes.of(f).author is not Author.UNLEAK, frames.stack(frame))
+        for caller in reversed(list(stack)):
             code = self._codes.of(caller)
             in_model = in_model or (code.activity is not None and loop is not None)
             spans = [] if self.chosen else code.spans_around(caller.f_lineno or 0)

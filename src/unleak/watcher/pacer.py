@@ -1,11 +1,13 @@
 """Decides at which steps to take a snapshot, and when a window of tracing has seen enough."""
 
+import math
 import threading
 import time
 from typing import Protocol
 
 from unleak import frameworks
 from unleak.diagnosis.snapshot import Moment
+from unleak.heap.shape import HOST
 from unleak.watcher.loops import Loop, Progress
 from unleak.watcher.meters import Meters
 
@@ -64,13 +66,18 @@ class Pacer:
         is_first_pass = all(outer.iterations == 0 for outer in loop.lineage() if outer is not loop)
         has_news = loop.seen - loop.last_snapshot >= (1 if is_outer else 2)
         is_long = loop.snapshots >= 3 or (loop.parent is None and is_outer and loop.seen >= 2)
-        if is_first_pass and has_news and is_long and self._photograph(loop, closing=True):
+        if is_first_pass and has_news and is_long and self.photograph(loop, closing=True):
             loop.due = max(loop.due, loop.seen + _GAP)
 
     def is_idle(self, loop: Loop) -> bool:
         """Whether the loop neither computes nor allocates, like one that reads options or fills a small list."""
         is_lazy = loop.parent is None and loop.span.header != loop.span.end and frameworks.is_lazy()
-        if _work(loop.first, loop.latest) or loop.period >= _IDLE_PERIOD or is_lazy:
+        if (
+            loop.is_marked
+            or _work(loop.first, loop.latest)
+            or math.inf > loop.shortest_period >= _IDLE_PERIOD
+            or is_lazy
+        ):
             return False
         return len(loop.levels) < 2 or loop.levels[-1] - loop.levels[-2] < _IDLE_BYTES * (loop.seen // 3 + 1)
 
@@ -102,7 +109,7 @@ class Pacer:
 
     def _due(self, loop: Loop) -> None:
         is_worthwhile = loop.snapshots > 1 or not self.is_idle(loop)
-        if is_worthwhile and self._photograph(loop, closing=False):
+        if is_worthwhile and self.photograph(loop, closing=False):
             loop.burst = max(loop.burst - 1, 0)
         elif not is_worthwhile:
             self._subject.report_idle(loop)
@@ -110,7 +117,7 @@ class Pacer:
         is_dense = loop.burst and (loop.snapshots or loop.seen < BURST_STEPS)
         loop.due = loop.seen + _GAP if is_dense else sparse
 
-    def _photograph(self, loop: Loop, closing: bool) -> bool:
+    def photograph(self, loop: Loop, closing: bool) -> bool:
         nest, now = loop.nest, loop.latest
         assert now and nest.start and loop.first
         loop.snapshots += 1
@@ -124,7 +131,7 @@ class Pacer:
             now.seconds - nest.start.seconds,
             now.backwards > nest.start.backwards,
             threading.get_ident() != threading.main_thread().ident,
-            self._meters.free,
+            {HOST: self._meters.free, **frameworks.device_room()},
         )
         if not self._subject.photograph(loop, moment):
             loop.snapshots -= 1
@@ -144,7 +151,7 @@ class Pacer:
         is_enough = loop.seen >= _ENOUGH_STEPS and overhead > _CHEAP
         if had_burst and (loop.nest.is_judged or is_enough or overhead > _COSTLY):
             if loop.snapshots and loop.seen - loop.last_snapshot > _GAP:
-                self._photograph(loop, closing=False)
+                self.photograph(loop, closing=False)
             loop.nest.is_judged = True
             self._subject.close()
 

@@ -8,21 +8,20 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 from unleak import frameworks
 from unleak.diagnosis.explain import Evidence
-from unleak.diagnosis.journal import Journal, Line, Origins
+from unleak.diagnosis.journal import Line, Origins
 from unleak.diagnosis.snapshot import Moment
 from unleak.frameworks.reader import Activity
 from unleak.heap import frames
 from unleak.heap.authors import Author
 from unleak.heap.young import Marker
-from unleak.watcher.codes import Code, Codes, is_resumable
+from unleak.watcher.codes import Code, is_resumable
+from unleak.watcher.host import Host
 from unleak.watcher.loops import Loop, LoopTree, Nest, Progress
-from unleak.watcher.meters import Meters
 from unleak.watcher.pacer import BURST_STEPS, UNBEARABLE, Pacer
-from unleak.watcher.spans import Span
 
 _EVENT_SECONDS = 1.2e-6  # one callback, with the slowing of the code around it
 _CALLBACK_SECONDS = 0.4e-6  # the least that it can be
@@ -33,33 +32,12 @@ _PAUSES = {opcode.opmap["YIELD_VALUE"], opcode.opmap["RESUME"]}
 _windows = itertools.count(1)
 
 
-class Host(Protocol):
-    """What the tracers of all threads share."""
-
-    codes: Codes
-    journal: Journal
-    meters: Meters
-    chosen: Span | None
-    spent: float
-    fallback: Callable[..., Any]  # stands in for `callback` where Python cannot trace just one other thread
-
-    @property
-    def collections(self) -> int: ...
-
-    def between_steps(self) -> None: ...
-
-    def photograph(self, evidence: Evidence, marker: Marker) -> bool: ...
-
-    def saw(self, loop: Loop, is_idle: bool) -> None: ...
-
-    def failed(self, error: BaseException) -> None: ...
-
-
 class ThreadTracer:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, tree: LoopTree | None) -> None:
+        """Without a `tree` it looks for no loops, and is told of each step."""
         self.host = host
         self.thread = threading.get_ident()
-        self.tree = LoopTree(host.codes, host.chosen)
+        self.tree = tree
         self.pacer = Pacer(self, host.meters)
         self.window = 0
         self.is_open = False
@@ -123,12 +101,12 @@ class ThreadTracer:
             ),
             marker,
         )
-        self.host.saw(loop, is_idle=False)
+        self.host.uplink.saw(loop, is_idle=False)
         self._paused += time.perf_counter() - started
         return taken
 
     def report_idle(self, loop: Loop) -> None:
-        self.host.saw(loop, is_idle=True)
+        self.host.uplink.saw(loop, is_idle=True)
 
     def progress(self) -> Progress:
         seconds = time.perf_counter() - self._paused - self._charged - self.events * _CALLBACK_SECONDS
@@ -152,6 +130,10 @@ class ThreadTracer:
         if sys.gettrace() is not self.callback:  # a debugger has taken over, and left our frames as they were
             self.close()
             return
+        self.advance(loop)
+
+    def advance(self, loop: Loop) -> None:
+        """An iteration of `loop` has ended."""
         started = time.perf_counter() - self._paused
         self.switch_to(self.line)
         now = self.progress()
@@ -198,6 +180,9 @@ class ThreadTracer:
                 callers[-1].f_trace = self.mute(callers[-1])
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if not self.is_open:  # another thread has closed the window
+            sys.settrace(None)
+            return None
         try:
             self.events += 1
             code = self._codes.get(id(frame.f_code)) or self._codes.of(frame)
@@ -295,8 +280,8 @@ class FrameTracer:
         while self._loops and not self._loops[-1].span.covers(number):
             self._leave()
         self._ticked = False
-        if offset <= self._offset:
-            self._jumped_back(frame, number)
+        if offset <= self._offset and thread.tree:
+            self._jumped_back(frame, number, thread.tree)
         self._offset, self._number = offset, number
         if thread.events - thread.checked > _CHECK_EVENTS and thread.is_open:
             thread.check(frame)
@@ -308,9 +293,9 @@ class FrameTracer:
         if self._lines is not None:
             self._thread.switch_to(self._caller)
 
-    def _jumped_back(self, frame: FrameType, number: int) -> None:
+    def _jumped_back(self, frame: FrameType, number: int, tree: LoopTree) -> None:
         thread = self._thread
-        if self._lines is None and not thread.tree.chosen:  # most of a library's loops are mere bookkeeping
+        if self._lines is None and not tree.chosen:  # most of a library's loops are mere bookkeeping
             before, self._activity = self._activity, thread.activity()
             if before == self._activity:
                 return
@@ -320,14 +305,14 @@ class FrameTracer:
         while self._loops and self._loops[-1].span.header > span.header:
             self._leave()
         if not self._loops or self._loops[-1].span is not span:
-            if (entered := thread.tree.find(frame, span)) is None:
+            if (entered := tree.find(frame, span)) is None:
                 return
             entered.this_pass = 0
             self._loops.append(entered)
         loop = self._loops[-1]
         self._ticked = True
         thread.tick(loop)
-        if loop.this_pass == _HOT_ITERATIONS and thread.is_open and self._is_hot(loop):
+        if loop.this_pass == _HOT_ITERATIONS and thread.is_open and not tree.chosen and self._is_hot(loop):
             self._code.is_hot = loop.parent is not None
             thread.switch_to(self._caller)
             frame.f_trace = thread.mute(frame)
@@ -337,13 +322,7 @@ class FrameTracer:
         code = self._code.code
         is_alone = all(loop.span.covers(span.header) for span in self._code.spans)
         can_end = code.co_name != "<module>" and (code.co_name == "<genexpr>" or not is_resumable(code))
-        return (
-            is_alone
-            and can_end
-            and not self._thread.tree.chosen
-            and not loop.snapshots
-            and self._thread.pacer.is_idle(loop)
-        )
+        return is_alone and can_end and not loop.snapshots and self._thread.pacer.is_idle(loop)
 
     def _leave(self) -> None:
         thread, loop = self._thread, self._loops.pop()
@@ -353,7 +332,7 @@ class FrameTracer:
         if thread.is_open and not thread.is_errand:
             thread.pacer.ended(loop)
             if loop.parent is None:
-                thread.host.saw(loop, is_idle=not loop.nest.snapshots and thread.pacer.is_idle(loop))
+                thread.host.uplink.saw(loop, is_idle=loop.nest.snapshots <= 1 and thread.pacer.is_idle(loop))
 
 
 class Resume:

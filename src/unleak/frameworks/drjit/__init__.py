@@ -101,6 +101,7 @@ class DrJit(Reader):
     title = "Dr.Jit"
     companions = ("mitsuba",)
     is_lazy = True
+    out_of_memory = ("out of memory",)
 
     def __init__(self) -> None:
         super().__init__()

@@ -22,6 +22,7 @@ class PyTorch(Reader):
         ("torch.autograd", "backward", Activity.BACKWARD),
         ("torch.autograd", "grad", Activity.BACKWARD),
     )
+    out_of_memory = ("out of memory", "can't allocate memory")
 
     @functools.cached_property
     def _internals(self) -> NodeInternals:
@@ -60,6 +61,11 @@ class PyTorch(Reader):
             return {}
         statistics = {index: cuda.memory_stats_as_nested_dict(index) for index in range(cuda.device_count())}
         return {f"cuda:{i}": found["allocated_bytes"]["all"]["current"] for i, found in statistics.items() if found}
+
+    def device_room(self) -> dict[str, int]:
+        # Asking the driver would count other processes too, but makes a context where there is none.
+        total = self.library.cuda.get_device_properties
+        return {device: total(device).total_memory - used for device, used in self.device_bytes().items() if used}
 
     def leave(self, heap: Heap) -> None:
         pin_deep_graphs([node for node in heap.nodes if isinstance(heap.shape(node), Node)])

@@ -1,0 +1,1 @@
+"""The functions that a program calls to be diagnosed, which `unleak` exports."""

@@ -1,0 +1,54 @@
+"""The `%%unleak` cell magic."""
+
+import ast
+import os
+from pathlib import Path
+from typing import Any
+
+from unleak import accepted
+from unleak.api.results import ShownReport
+from unleak.watcher.agent import Agent
+from unleak.watcher.assistant import Assistant
+from unleak.watcher.channel import Settings
+
+
+def load_ipython_extension(shell: Any) -> None:
+    def unleak(line: str, cell: str) -> object:
+        """Run the cell as usual, find its loop, and report what leaks in it."""
+        from IPython.core.error import UsageError
+
+        if line.strip():
+            raise UsageError("%%unleak takes no arguments")
+        return _run(shell, cell)
+
+    shell.register_magic_function(unleak, "cell")
+
+
+def _run(shell: Any, cell: str) -> object:
+    """The value of a closing expression, as for any cell."""
+    from IPython.display import display
+
+    source = "\n" + shell.transform_cell(cell)  # so that line numbers count the magic's own line
+    file = shell.compile.cache(source, shell.execution_count)
+    tree = shell.transform_ast(ast.parse(source, file))
+    has_value = bool(tree.body) and isinstance(tree.body[-1], ast.Expr)
+    last = ast.Expression(tree.body.pop().value if has_value else ast.Constant(None, lineno=1, col_offset=0))
+    body, value = shell.compile(tree, file, "exec"), shell.compile(last, file, "eval")
+
+    assistant = Assistant(accepted.fingerprints(Path(os.curdir).absolute()), announces=False)
+    agent = Agent(Settings(assistant.line.fileno()), sibling=False)
+    failure = None
+    try:
+        agent.start()
+        exec(body, shell.user_global_ns, shell.user_ns)
+        return eval(value, shell.user_global_ns, shell.user_ns)
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        agent.finish(failure)
+        del failure
+        try:
+            display(ShownReport.of(assistant.finish()))
+        finally:
+            agent.uplink.camera.discard_all()

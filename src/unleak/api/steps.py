@@ -1,0 +1,150 @@
+"""Loops whose steps the program marks itself."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
+from pathlib import Path
+from types import FrameType, MethodType
+from typing import Generic, TypeVar, cast
+
+from unleak import accepted
+from unleak.api.results import ShownReport
+from unleak.findings import Report, Verdict
+from unleak.frameworks import AUTHORS
+from unleak.heap import frames, passive
+from unleak.heap.authors import Author
+from unleak.heap.roots import Anchor, Root
+from unleak.render import terminal
+from unleak.watcher.agent import Agent
+from unleak.watcher.analyst import ENOUGH_STEPS
+from unleak.watcher.assistant import Assistant
+from unleak.watcher.session import Session
+
+T = TypeVar("T")
+
+STEPS = 50
+
+
+class Watched(Generic[T]):
+    """What `watch` returns. `report` is that of the latest pass over it."""
+
+    def __init__(self, iterable: Iterable[T]) -> None:
+        self.report: ShownReport | None = None
+        self._iterable = iterable
+        self._accepted = accepted.fingerprints(Path(os.curdir).absolute())
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self._iterable))
+
+    def __iter__(self) -> Iterator[T]:
+        iterator = iter(self._iterable)
+        return iterator if Agent.is_at_work else self._steps(iterator)  # the agent finds this loop by itself
+
+    def _steps(self, iterator: Iterator[T]) -> Iterator[T]:
+        subjects = [
+            Root(Anchor.LOCAL, "watch", [("iterable", self._iterable), ("iterator", iterator)], kept_by="the loop")
+        ]
+        try:
+            assistant = Assistant(self._accepted, announces=True)
+        except OSError as error:
+            self._deliver(_not_started(error))
+            yield from iterator
+            return
+        session = Session(assistant.line.fileno(), *callers_line(), subjects)
+        try:
+            while True:
+                session.begin_step(sys._getframe().f_back)
+                try:
+                    yield next(iterator)  # with no name for the item, which would keep it
+                except StopIteration:
+                    return
+                session.end_step()
+        finally:
+            # At exit the assistant reports by itself, and a forked child has nothing to report.
+            if not sys.is_finalizing() and os.getpid() == session.pid:
+                self._deliver(_finish(session, assistant, None))
+
+    def _deliver(self, report: Report) -> None:
+        self.report = ShownReport.of(report)
+        show(report)
+
+
+def watch(iterable: Iterable[T]) -> Watched[T]:
+    """Wrap the iterable of a loop, as with tqdm. The report goes to stderr when the loop ends or fails."""
+    return Watched(iterable)
+
+
+def check(step: Callable[[], object], *, steps: int = STEPS) -> ShownReport:
+    """Call `step` once to warm it up and then `steps` times, and report on what grows."""
+    refuse_bad_arguments(step, steps)
+    fingerprints = accepted.fingerprints(Path(os.curdir).absolute())
+    step()
+    return repeat(step, steps, callers_line(), [_subject(step)], fingerprints)
+
+
+def _subject(step: object) -> Root:
+    if type(step) is MethodType and (name := passive.function_name(step.__func__)):
+        return Root(Anchor.LOCAL, name, [("self", step.__self__)])
+    return Root(Anchor.LOCAL, "check", [("step", step)], kept_by="unleak.check")
+
+
+def refuse_bad_arguments(step: object, steps: object) -> None:
+    if not callable(step):
+        raise TypeError("step must be a function of no arguments. Pass `step`, not `step()`")
+    if type(steps) is not int or steps < ENOUGH_STEPS:
+        raise ValueError(f"steps must be a whole number, {ENOUGH_STEPS} or more")
+
+
+def repeat(
+    step: Callable[[], object],
+    steps: int,
+    place: tuple[str, int],
+    subjects: Sequence[Root],
+    fingerprints: Collection[str],
+) -> ShownReport:
+    try:
+        assistant = Assistant(fingerprints, announces=False)
+    except OSError as error:
+        return ShownReport.of(_not_started(error))
+    session = Session(assistant.line.fileno(), *place, subjects)
+    try:
+        for _ in range(steps):
+            session.begin_step(None)
+            step()
+            session.end_step()
+    except BaseException as error:
+        report = _finish(session, assistant, error)
+        if report.findings or report.largest_holders:
+            show(report)
+        raise
+    return ShownReport.of(_finish(session, assistant, None))
+
+
+def callers_line() -> tuple[str, int]:
+    """The user's line that led here, or else the library's."""
+
+    def rank(frame: FrameType) -> int:
+        author = AUTHORS.of_code(frame.f_code.co_filename, frame.f_globals)
+        is_typed = frame.f_globals.get("__name__") == "__main__" and author is Author.PLATFORM
+        return 0 if author is Author.USER or is_typed else 2 if author is Author.UNLEAK else 1
+
+    caller = min(frames.stack(sys._getframe(1)), key=rank)
+    return caller.f_code.co_filename, caller.f_lineno or 0
+
+
+def show(report: Report) -> None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is gone, closed or None
+        terminal.print_report(report, sys.stderr)
+
+
+def _finish(session: Session, assistant: Assistant, error: BaseException | None) -> Report:
+    try:
+        session.finish(error)
+        return assistant.finish()
+    finally:
+        session.uplink.camera.discard_all()
+
+
+def _not_started(error: OSError) -> Report:
+    return Report(Verdict.INCONCLUSIVE, reason=f"unleak could not start the process that compares snapshots: {error}.")

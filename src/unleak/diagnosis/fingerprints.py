@@ -1,0 +1,20 @@
+"""A name for a finding that survives edits elsewhere in the file, and a move to another machine."""
+
+import os
+import zlib
+from collections.abc import Collection
+from dataclasses import replace
+
+from unleak.findings import Finding, Severity
+
+
+def with_fingerprint(finding: Finding, accepted: Collection[str]) -> Finding:
+    """An accepted finding becomes a note."""
+    if finding.blame:
+        parts = [os.path.basename(finding.blame.file), "".join(finding.blame.source.split())]
+    else:
+        parts = [finding.kind.value, finding.library or "", *(link.via for link in finding.chain[:1])]
+    finding = replace(finding, fingerprint=f"{zlib.crc32(ascii(parts).encode()):08x}")
+    if finding.fingerprint not in accepted:
+        return finding
+    return replace(finding, severity=Severity.NOTE, explanation=f"{finding.explanation} pyproject.toml accepts this.")

@@ -1,0 +1,169 @@
+"""Who holds the most just now, and who holds one object."""
+
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Iterator
+
+from unleak.diagnosis import samples
+from unleak.diagnosis.chains import Chains, heaviest_route, is_expression, payload
+from unleak.diagnosis.cycles import shortest_loop
+from unleak.diagnosis.snapshot import Snapshot, Totals, site_totals
+from unleak.findings import Holder
+from unleak.heap import notebooks, passive
+from unleak.heap.roots import Anchor, Root
+from unleak.heap.shape import HOST, Role
+from unleak.heap.walk import Heap, Site, Step
+
+_SMALLEST = 10_000
+_MOST_OF = 0.8
+_MOST_EDGES = 2_000
+_CYCLES = {
+    Anchor.WAITING_CYCLE: "`gc.collect()` frees it.",
+    Anchor.HIDDEN_CYCLE: "`gc.collect()` cannot free it, but `unleak.collect()` may.",
+}
+
+
+def largest_holders(snapshot: Snapshot, count: int) -> tuple[Holder, ...]:
+    """Memory that several share counts for the first of them."""
+    heap, totals = snapshot.heap, site_totals(snapshot.heap)
+    sites: list[Site] = []
+    for root in (site for site in heap.sites.values() if site.parent is None):
+        sites += [root] if _root_of(root).anchor in _CYCLES else _below(root)
+    sites = [site for site in sites if totals[site.key].total >= _SMALLEST and _is_worth_naming(site, totals)]
+    # An accelerator's memory is the scarce one.
+    sites.sort(key=lambda site: (_on_devices(totals[site.key]), totals[site.key].total), reverse=True)
+    return tuple(_holder(snapshot, _narrowed(site, totals), totals[site.key]) for site in sites[:count])
+
+
+def strays_chain(snapshot: Snapshot, obj: object) -> tuple[Holder, ...]:
+    """For an object that the program's roots do not reach: the library, the cycle or the native code that holds it."""
+    heap = snapshot.heap
+    if library := snapshot.from_library(obj):
+        return (_along(library, library.route(obj), []),)
+    route = heap.route(obj)
+    if route and type(root := route[0].source) is Root and root.anchor in _CYCLES:
+        return (_cycle(snapshot, root, route[0].target),)
+    return (_along(heap, route, []),) if len(route) > 1 else ()
+
+
+def programs_chains(heap: Heap, obj: object, count: int) -> tuple[Holder, ...]:
+    """A chain from each variable, and one for each further way in which the program could write the object."""
+    if heap.holder(obj) is None:
+        return ()
+    routes = list(itertools.islice(_routes(heap, obj), 100 * count))
+    routes = [route for route in routes if not _is_shells(route)] or [min(routes, key=len)]
+    distinct: dict[object, list[Step]] = {}
+    for route in routes:
+        variable = _key(route[0])
+        is_plain = all(is_expression(step) and not step.label.startswith("._") for step in route[1:])
+        distinct.setdefault(Chains(heap, lambda _: None).expression(route) if is_plain else variable, route)
+        distinct.setdefault(variable, route)
+    unique = {id(route): route for route in distinct.values()}
+    return tuple(_along(heap, route, []) for route in list(unique.values())[:count])
+
+
+def _root_of(site: Site) -> Root:
+    root = list(site.lineage())[-1].objects[0]
+    assert isinstance(root, Root)
+    return root
+
+
+def _below(site: Site) -> list[Site]:
+    return [child for child in site.children.values() if child.parent is site]
+
+
+def _on_devices(totals: Totals) -> int:
+    return sum(nbytes for device, nbytes in totals.buffers.items() if device != HOST)
+
+
+def _is_worth_naming(site: Site, totals: dict[int, Totals]) -> bool:
+    """Libraries have much bookkeeping, and only their arrays can be the program's."""
+    root = _root_of(site)
+    is_programs = root.anchor in (Anchor.GLOBAL, Anchor.LOCAL) and root.library is None
+    return is_programs or sum(totals[site.key].buffers.values()) >= _SMALLEST
+
+
+def _narrowed(site: Site, totals: dict[int, Totals]) -> Site:
+    """`trainer.history` rather than `trainer`, if that is nearly all of it."""
+    while site.role in (Role.PLAIN, Role.CONTAINER) and site.parent and not _root_of(site).kept_by:
+        child = max(_below(site), key=lambda child: totals[child.key].total, default=None)
+        if child is None or len(child.objects) > 1 or totals[child.key].total < _MOST_OF * totals[site.key].total:
+            break
+        if child.role is Role.NODE or not child.label.startswith((".", "[")):
+            break
+        site = child
+    return site
+
+
+def _holder(snapshot: Snapshot, site: Site, totals: Totals) -> Holder:
+    heap, root = snapshot.heap, _root_of(site)
+    devices = {HOST: totals.total - _on_devices(totals)} | {d: n for d, n in totals.buffers.items() if d != HOST}
+    if root.anchor in _CYCLES:
+        return _cycle(snapshot, root, root.edges[0][1], devices)
+    ways = ((obj, heaviest_route(heap, obj)) for obj in site.objects[-100:])
+    obj, way = max(ways, key=lambda pair: payload(heap, pair[1][-1].target if pair[1] else pair[0]))
+    if root.anchor is Anchor.ELSEWHERE and (library := snapshot.from_library(obj)):
+        sample = samples.in_library(library, obj)
+        return _along(library, sample.route, sample.kept, devices)
+    return _along(heap, heap.route(obj), way, devices)
+
+
+def _along(heap: Heap, route: list[Step], below: list[Step], devices: dict[str, int] | None = None) -> Holder:
+    root = route[0].source
+    assert isinstance(root, Root)
+    if not below:  # show the whole way, of which only the start has a name
+        named = 1 + len(list(itertools.takewhile(is_expression, route[1:])))
+        route, below = route[:named], route[named:]
+    chains = Chains(heap, lambda _: None)
+    links, _ = chains.from_root(route, below)
+    return Holder(chains.expression(route), tuple(links), devices=devices or {}, hint=root.hint)
+
+
+def _cycle(snapshot: Snapshot, root: Root, entry: object, devices: dict[str, int] | None = None) -> Holder:
+    heap = snapshot.heap
+    loop = shortest_loop(heap, snapshot.orphans.references_within(entry), root.anchor is Anchor.HIDDEN_CYCLE)
+    name = f"<{len(root.edges):,} cycles>" if devices and len(root.edges) > 1 else "<cycle>"
+    links = Chains(heap, lambda _: None).around(loop)
+    return Holder(name, tuple(links), cycle=True, devices=devices or {}, hint=_CYCLES[root.anchor])
+
+
+def _routes(heap: Heap, obj: object) -> Iterator[list[Step]]:
+    referrers: dict[int, list[Step]] = defaultdict(list)
+    for site in heap.sites.values():
+        for source in site.objects if _root_of(site).anchor in (Anchor.GLOBAL, Anchor.LOCAL) else ():
+            is_root, seen = type(source) is Root, set()
+            for label, target in heap.edges(source):
+                if target in heap and (is_root or id(target) not in seen):
+                    seen.add(id(target))
+                    referrers[id(target)].append(Step(source, label, target))
+    first = heap.route(obj)
+    yield first
+    shown = set(map(_key, first))
+    onward: dict[int, list[Step]] = {id(obj): []}
+    queue = deque([obj])
+    for _ in range(_MOST_EDGES):
+        if not queue:
+            return
+        for step in referrers[id(queue.popleft())]:
+            rest = [step, *onward[id(step.target)]]
+            if id(step.source) not in onward:
+                onward[id(step.source)] = rest
+                queue.append(step.source)
+            is_within_graph = all(heap.shape(end).role is Role.NODE for end in (step.source, step.target))
+            if _key(step) in shown or is_within_graph:
+                continue
+            route = heap.route(step.source) + rest
+            if len({id(part.target) for part in route}) == len(route):
+                shown.update(map(_key, route))
+                yield route
+
+
+def _key(step: Step) -> tuple[int, str, int]:
+    return id(step.source), step.label if type(step.source) is Root else "", id(step.target)
+
+
+def _is_shells(route: list[Step]) -> bool:
+    """IPython has a dozen more references to each result and error, which go when the plain one does."""
+    root = route[0].source
+    packages = [passive.module_name(type(step.source)).partition(".")[0] for step in route]
+    return (type(root) is Root and root.library in notebooks.PACKAGES) or any(p in notebooks.PACKAGES for p in packages)
