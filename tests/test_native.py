@@ -93,6 +93,7 @@ def assert_clean(outcome):
         ("threads-map", ("autodiff::Graph::record", "map", 3, 3 * 288), "It is freed then"),
         ("sawtooth-leaking", ("autodiff::Graph::record", "map", 1 / 40, 288 / 40), "It is freed then"),
         ("cycle", ("autodiff::link", "cycle", 2, 2 * 264), "a cycle"),
+        ("expressions", ("autodiff::express", "expression", 101, 100 * 264), "what grows with it at trainer.cpp"),
         ("vector", ("train", "vector", 0, 8 * 248), "never shrinks"),
         ("realloc", ("train", "realloc", 0, 1000), "never shrinks"),
     ],
@@ -107,7 +108,7 @@ def test_cpp_leaks(workspace, trainer, mode, expected, fate):
     "mode",
     [
         *("map-erased", "warm-up", "threads-map-erased", "sawtooth", "cycle-weak", "vector-cleared"),
-        *("realloc-bounded", "jump", "cache", "slow-cache", "turnover", "munmap"),
+        *("realloc-bounded", "jump", "cache", "slow-cache", "turnover", "munmap", "expressions-dropped"),
     ],
 )
 def test_healthy_cpp(workspace, trainer, mode):
@@ -166,6 +167,10 @@ def test_what_cannot_be_told_is_inconclusive(workspace, trainer, arguments, reas
     assert reason in outcome.report["reason"]
 
 
+def test_a_pool_that_is_still_filling_is_no_leak(workspace, trainer):
+    assert native(workspace, "--", trainer, "expressions-pooled").verdict in ("inconclusive", "clean")
+
+
 def test_streams_arguments_and_status_pass_through(workspace, trainer):
     arguments = ["two words", "--json", "'\"$HOME é", "--"]
     outcome = native(workspace, "--", trainer, "echo", "7", *arguments, stdin="typed\n")
@@ -181,6 +186,13 @@ def test_seconds_stops_the_program(workspace, trainer):
     assert 1 < outcome.report["seconds"] <= 1.2 and "--seconds" in outcome.report["ending"]
     assert "exit" not in outcome.finding["explanation"]
     assert "autodiff::Graph::record" in (workspace.folder / "page.html").read_text()
+
+
+def test_an_accepted_leak_is_a_note(workspace, trainer):
+    fingerprint = native(workspace, "--", trainer, "map", "400").finding["fingerprint"]
+    workspace.write(f"[tool.unleak]\nignore = ['{fingerprint}']", "pyproject.toml")
+    outcome = native(workspace, "--", trainer, "map", "400")
+    assert (outcome.status, [finding["severity"] for finding in outcome.report["findings"]]) == (0, ["note"])
 
 
 def test_seconds_stops_a_program_that_ignores_the_signal(workspace, trainer):
@@ -243,7 +255,7 @@ for step in range(600):
 def python_loop(workspace, build):
     include = sysconfig.get_path("include")
     library = build("extension.c", "-O2", "-g", "-shared", "-fPIC", f"-I{include}", name="extension.so")
-    shutil.copy(library, workspace.folder)
+    (workspace.folder / "extension.so").symlink_to(library)
     return workspace.write(LOOP)
 
 

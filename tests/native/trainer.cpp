@@ -39,6 +39,15 @@ void link(bool is_weak) {
     if (is_weak) parent->weak_child = child; else parent->child = child;
 }
 
+// A random expression. Nearly every node is made under a call stack that has not been seen before.
+__attribute__((noinline)) std::shared_ptr<Node> express(std::mt19937& random, int size) {
+    auto node = std::make_shared<Node>();  // the expression's line
+    int left = random() % size;
+    if (left) node->parent = express(random, left);
+    if (size - left - 1) node->child = express(random, size - left - 1);
+    return node;
+}
+
 }  // namespace autodiff
 
 void* volatile escaped;
@@ -54,6 +63,7 @@ void train(const std::string& mode, long steps) {
     std::vector<autodiff::Node> tape;
     std::deque<std::vector<char>> recent, queue;
     std::unordered_map<long, std::string> cache;
+    std::unordered_map<long, std::shared_ptr<autodiff::Node>> expressions;
     std::mt19937 random(1);
     char* text = nullptr;
     auto start = std::chrono::steady_clock::now();
@@ -75,6 +85,9 @@ void train(const std::string& mode, long steps) {
         if (mode == "realloc" || mode == "realloc-bounded") {
             text = static_cast<char*>(realloc(text, 1000 * (1 + (mode == "realloc" ? step : step % 30))));  // the realloc's line
         }
+        if (mode == "expressions") expressions[step] = autodiff::express(random, 100);
+        if (mode == "expressions-dropped") autodiff::express(random, 300);
+        if (mode == "expressions-pooled") expressions[random() % (steps / 2)] = autodiff::express(random, 1 + random() % 100);
         if (mode == "cache") cache.emplace(random() % (steps / 5), std::string(1000, 'x'));
         if (mode == "slow-cache") {
             cache.emplace(step, std::string(1000, 'x'));

@@ -4,7 +4,9 @@ import argparse
 import contextlib
 import math
 import os
+from pathlib import Path
 
+from unleak import accepted
 from unleak.cli import outputs
 from unleak.cli.errors import UsageError
 from unleak.cli.signals import Relay
@@ -34,8 +36,8 @@ def execute(options: argparse.Namespace) -> int:
         destination = outputs.Outputs(options, inputs=[target.executable, *command, *target.arguments])
         supervisor = NativeSupervisor(heaptrack.find(), target, options.seconds)
         with contextlib.closing(Relay()) as relay:  # until the report is written, no signal ends this process
-            status = destination.deliver(supervisor.run(command, relay))
-    except CannotRecord as error:
+            status = destination.deliver(supervisor.run(command, relay, accepted.fingerprints(Path.cwd())))
+    except (CannotRecord, accepted.BadSettings) as error:
         raise UsageError(words.printable(str(error))) from None
     return supervisor.status or status
 

@@ -38,7 +38,7 @@ class NativeSupervisor:
         self._seconds = seconds or math.inf
         self._was_stopped = self._is_hurried = False
 
-    def run(self, command: Sequence[str], relay: signals.Relay) -> Report:
+    def run(self, command: Sequence[str], relay: signals.Relay, accepted: frozenset[str]) -> Report:
         with tempfile.TemporaryFile(buffering=0) as file:
             recorder = Recorder(self._heaptrack, file)
             try:
@@ -52,7 +52,7 @@ class NativeSupervisor:
             recorded = self._read(file, seconds)
             blind_spot = recorder.fault or self._blind_spot(recorded, seconds, family)
             has_exited = process.returncode >= 0 and not (self._was_stopped or blind_spot)
-            report = assess(recorded, Circumstances(family.modules, has_exited, Meters().free, blind_spot))
+            report = assess(recorded, Circumstances(family.modules, has_exited, Meters().free, blind_spot, accepted))
         self.status = 0 if self._was_stopped else process.returncode
         unseen = blind_spot or (family.child and f"Child processes, such as {family.child}, were not recorded.")
         limits = (*report.limits, unseen) if unseen and unseen != report.reason else report.limits

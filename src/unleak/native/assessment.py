@@ -3,13 +3,16 @@
 import functools
 import itertools
 import math
+import os
 import statistics
+import zlib
 from dataclasses import dataclass, replace
 
 from unleak.findings import Finding, Kind, Report, Severity, Verdict
 from unleak.native import advice, phases, shapes, sources
 from unleak.native.advice import Fate
-from unleak.native.growth import Curve, Growth, Growths
+from unleak.native.growth import Growth, Growths
+from unleak.native.ledger import Curve
 from unleak.native.modules import Modules
 from unleak.native.recording import Recording
 from unleak.native.shapes import Course
@@ -22,7 +25,7 @@ _SUSPECT_SHARE = 0.08
 # The least gain, in bytes, for each kind of finding.
 _LEAK = 2_000
 _DATA = 32_000  # one buffer, or Python objects: either may be a log of the losses
-_BUFFER_LEAK = 256_000
+_BUFFER_LEAK = 128_000
 _SUSPECT = 64_000
 _LEVELLED = 1_000_000
 _OUTSIDE_MALLOC = 8_000_000
@@ -32,6 +35,7 @@ _TRICKLE = 500_000
 _TRICKLE_PER_SECOND = 10_000
 _TRICKLE_PER_ALLOCATION = 0.03  # of all that the program makes
 
+_STACK_BYTES = 128  # the most that heaptrack keeps for each stack, inside the program
 _MOST_FINDINGS = 6
 _MOST_FRAMES = 8
 _MOST_POINTS = 40
@@ -43,6 +47,7 @@ class Circumstances:
     has_exited: bool  # by itself, so that it had the chance to free everything
     free_memory: int  # once it had gone
     blind_spot: str = ""  # why finding nothing would prove nothing
+    accepted: frozenset[str] = frozenset()  # fingerprints
 
 
 def assess(recording: Recording, circumstances: Circumstances) -> Report:
@@ -62,7 +67,8 @@ class _Assessment:
         if not self._working:
             return replace(report, reason=self._circumstances.blind_spot or self._too_short())
         growths = Growths(self._recording, self._working, self._circumstances.modules)
-        found = filter(None, (self._finding(growths, group) for group in growths.by_function()))
+        drafts = (self._finding(growths, group) for group in growths.by_cause())
+        found = (_with_fingerprint(draft, self._circumstances.accepted) for draft in drafts if draft)
         findings = sorted(found, key=lambda f: (list(Severity).index(f.severity), -f.bytes_per_second))
         findings, limits = findings[:_MOST_FINDINGS], _limits(findings)
         report = replace(report, findings=tuple(findings), limits=limits)
@@ -106,7 +112,7 @@ class _Assessment:
         if origin.is_python_object:
             may_be_meant = origin.is_python_code or fate is not Fate.NEVER_FREED
         else:
-            may_be_meant = is_one_buffer and gain < _BUFFER_LEAK
+            may_be_meant = is_one_buffer and not origin.is_hash_table and gain < _BUFFER_LEAK
         severity = Severity.GROWTH if may_be_meant else Severity.LEAK
         words, rate = advice.for_growth(origin, is_one_buffer, fate), sum(growth.trend.rate for growth in group)
         if gain < _TRICKLE and rate < min(_TRICKLE_PER_SECOND * self._tick, _TRICKLE_PER_ALLOCATION * self._activity):
@@ -146,7 +152,7 @@ class _Assessment:
         origin = _largest(group).origin
         stack = () if origin.is_python_code else tuple(map(sources.frame, origin.calls[:_MOST_FRAMES]))
         blame = stack[0].location if stack else None
-        # The lowest of each stretch, which leaves out the noise. For a table, that is where it was before doubling.
+        # The lowest point of each stretch, which leaves out the noise, up to the fall at exit.
         series = curve.floors if all(growth.allocation_rate for growth in group) else curve.levels
         series = series[: self._working[len(shapes.kept([series[index] for index in self._working])) - 1] + 1]
         stride = math.ceil(len(series) / _MOST_POINTS)
@@ -156,7 +162,7 @@ class _Assessment:
         return Finding(
             severity,
             Kind.NATIVE_GROWTH,
-            words.explanation + _other_lines(group, origin.calls[0]),
+            words.explanation + _other_sites(group, origin.calls[0]),
             words.fix,
             blame,
             stack=stack,
@@ -173,7 +179,8 @@ class _Assessment:
         allocated = list(itertools.accumulate((interval.gain for interval in intervals), initial=0))
         # Against the peak, since an allocator keeps the pages of what has been freed.
         peaks = list(itertools.accumulate(allocated, max))
-        unexplained = [max(0, intervals[index].resident - peaks[index + 1]) for index in self._working]
+        explained = [peak + _STACK_BYTES * each.known_stacks for peak, each in zip(peaks[1:], intervals, strict=True)]
+        unexplained = [max(0, intervals[index].resident - explained[index]) for index in self._working]
         trend = shapes.climb(unexplained, range(len(unexplained)))
         if trend is None or trend.course is not Course.STEADY or trend.gain < _OUTSIDE_MALLOC:
             return ""
@@ -201,15 +208,25 @@ def _largest(group: list[Growth]) -> Growth:
 
 
 def _curve(growths: Growths, group: list[Growth]) -> Curve:
-    return growths.curve(stack for growth in group for stack in growth.stacks)
+    return growths.ledger.curve(stack for growth in group for stack in growth.stacks)
 
 
-def _other_lines(group: list[Growth], blamed: Call) -> str:
-    calls = {growth.origin.calls[0] for growth in group if not growth.origin.is_python_code}
-    lines = sorted({call.line for call in calls if call.file == blamed.file} - {0, blamed.line})
-    if not lines:
-        return ""
-    return f" The rate includes line{'s' if lines[1:] else ''} {', '.join(map(str, lines))} of the same function."
+def _other_sites(group: list[Growth], blamed: Call) -> str:
+    def site(call: Call) -> str:
+        return f"{os.path.basename(call.file)}:{call.line}" if call.line else call.function and f"`{call.function}`"
+
+    sites = {site(growth.origin.calls[0]) for growth in group if not growth.origin.is_python_code}
+    others = sorted(sites - {"", site(blamed)})[:_MOST_FRAMES]
+    return f" The rate includes what grows with it at {', '.join(others)}." if others else ""
+
+
+def _with_fingerprint(finding: Finding, accepted: frozenset[str]) -> Finding:
+    """It is that of the function, which is all that every build has. An accepted finding becomes a note."""
+    names = [frame.function or frame.module for frame in finding.stack[:1]]
+    finding = replace(finding, fingerprint=f"{zlib.crc32(ascii([finding.kind.value, *names]).encode()):08x}")
+    if finding.fingerprint not in accepted:
+        return finding
+    return replace(finding, severity=Severity.NOTE, explanation=f"{finding.explanation} pyproject.toml accepts this.")
 
 
 def _limits(findings: list[Finding]) -> tuple[str, ...]:

@@ -1,28 +1,21 @@
 """Finds the call stacks whose live memory grows, and gathers them by the function that asks for it."""
 
 import itertools
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unleak.native import shapes
+from unleak.native.ledger import Ledger
 from unleak.native.modules import Modules
-from unleak.native.recording import Change, Recording
+from unleak.native.recording import Recording
 from unleak.native.shapes import Course, Trend
 from unleak.native.stacks import Origin, Stacks
 
 _FEWEST_CHANGES = 3
 _MANY_ITEMS = 50
-
-
-@dataclass(frozen=True)
-class Curve:
-    """What some stacks hold, in each interval of the whole run."""
-
-    levels: list[int]  # at its end
-    floors: list[int]  # at its lowest, which is free of what a step allocates and frees again
-    counts: list[int]  # the allocations that make up the floor
+_NEARBY_LINES = 2
+_CROWD = 3
 
 
 @dataclass(frozen=True)
@@ -33,40 +26,24 @@ class Growth:
     origin: Origin
     trend: Trend
     allocation_rate: float
+    gives_back: bool  # it often shrinks, even as it grows
 
 
 class Growths:
     def __init__(self, recording: Recording, working: Sequence[int], modules: Modules) -> None:
-        self._recording = recording
         self._working = working
         self._work = list(itertools.accumulate(recording.intervals[index].frees for index in working))
-        # For each stack that changed during the work: its changes, each with its interval in the place of the stack.
-        active = {stack for index in working for stack in recording.intervals[index].stacks}
-        self._changes = {stack: array("q") for stack in active}
-        for index, interval in enumerate(recording.intervals):
-            for change in interval.changes(among=active):
-                self._changes[change.stack].extend((index, *change[1:]))
-        stacks = Stacks(recording, modules, active)
-        self._origins = {stack: stacks.origin(stack) for stack in sorted(active)}
+        self.ledger = Ledger(recording, working)
+        stacks = Stacks(recording, modules, self.ledger.stacks)
+        self._origins = {stack: stacks.origin(stack) for stack in self.ledger.stacks}
 
-    def by_function(self) -> list[list[Growth]]:
+    def by_cause(self) -> list[list[Growth]]:
         functions = _grouped(self._origins, lambda stack: _function(self._origins[stack]))
         found = [growths for stacks in functions if (growths := self._in_function(stacks))]
         everything = [growth for growths in found for growth in growths]
         losses = [loss for stacks in functions if (loss := self._loss(stacks))] if found else []
         found = [[growth for growth in growths if not _table_is_full(growth, everything)] for growths in found]
-        return [growths for growths in found if growths and not _replaces(growths, losses)]
-
-    def curve(self, stacks: Iterable[int]) -> Curve:
-        length = len(self._recording.intervals)
-        gains, counts, dips, dip_counts = ([0] * length for _ in range(4))
-        for stack in stacks:
-            for index, gain, count, dip, dip_count in zip(*[iter(self._changes[stack])] * 5, strict=True):
-                gains[index] += gain
-                counts[index] += count
-                dips[index] += dip
-                dip_counts[index] += dip_count
-        return Curve(list(itertools.accumulate(gains)), _lowest(gains, dips), _lowest(counts, dip_counts))
+        return _with_containers([growths for growths in found if growths and not _replaces(growths, losses)])
 
     def _in_function(self, stacks: list[int]) -> list[Growth]:
         """Each stack alone first, so that a noisy one hides no other. Then the rest of each line, and of the function:
@@ -82,12 +59,12 @@ class Growths:
         # Stacks can take turns in a bounded buffer, so that one gains what another loses.
         rate = _steady_rate(found)
         others = set(stacks) - {stack for growth in found for stack in growth.stacks}
-        return [] if rate and 0.75 * rate <= self._loss(others) <= 1.33 * rate else found
+        return [] if rate and 0.75 * rate <= self._loss(others) <= 1.33 * rate else _without_strays(found)
 
     def _growth(self, stacks: tuple[int, ...]) -> Growth | None:
-        if sum(len(self._changes[stack]) for stack in stacks) < _FEWEST_CHANGES * len(Change._fields):
+        if self.ledger.change_count(stacks) < _FEWEST_CHANGES:
             return None
-        curve = self.curve(stacks)
+        curve = self.ledger.curve(stacks)
         levels, floors, counts = (self._at_work(series) for series in (curve.levels, curve.floors, curve.counts))
         # The floor of a buffer that `realloc` extends dips to nothing each time, so its level is tried too.
         trend = (
@@ -102,27 +79,21 @@ class Growths:
         gain, added = (kept[-1] - kept[min(late, len(kept) - 1)] for kept in map(shapes.kept, (floors, counts)))
         is_piling_up = gain > 0 and added > 0 and not trend.doubles
         # A fixed number of allocations grows only if they are extended. A full queue's size merely wanders.
-        if not (is_piling_up or trend.doubles or shapes.hardly_falls(levels[late : trend.end + 1])):
+        gives_back = not shapes.hardly_falls(levels[late : trend.end + 1])
+        if gives_back and not (is_piling_up or trend.doubles):
             return None
         since, until = self._working[late], self._working[trend.end]
-        largest = max(stacks, key=lambda stack: self._gained(stack, since, until))
-        return Growth(stacks, self._origins[largest], trend, trend.rate * added / gain if is_piling_up else 0.0)
-
-    def _gained(self, stack: int, after: int, until: int) -> int:
-        changes = self._changes[stack]
-        return sum(gain for index, gain in zip(changes[::5], changes[1::5], strict=True) if after < index <= until)
+        largest = max(stacks, key=lambda stack: self.ledger.gained(stack, since, until))
+        allocation_rate = trend.rate * added / gain if is_piling_up else 0.0
+        return Growth(stacks, self._origins[largest], trend, allocation_rate, gives_back)
 
     def _loss(self, stacks: Iterable[int]) -> float:
         """The rate at which they shrink, if they do so steadily."""
-        trend = shapes.climb([-level for level in self._at_work(self.curve(stacks).levels)], self._work)
+        trend = shapes.climb([-level for level in self._at_work(self.ledger.curve(stacks).levels)], self._work)
         return trend.rate if trend and trend.course is not Course.STOPPED else 0.0
 
     def _at_work(self, series: list[int]) -> list[int]:
         return [series[index] for index in self._working]
-
-
-def _lowest(gains: list[int], dips: list[int]) -> list[int]:
-    return [start + dip for start, dip in zip(itertools.accumulate(gains, initial=0), dips, strict=False)]
 
 
 def _grouped(stacks: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
@@ -134,11 +105,21 @@ def _grouped(stacks: Iterable[int], key: Callable[[int], Hashable]) -> list[list
 
 def _function(origin: Origin) -> Hashable:
     """Without symbols, a whole module is one function. So is all Python code."""
-    return None if origin.is_python_code else (origin.calls[0].module, origin.calls[0].function)
+    call = origin.calls[0]
+    return None if origin.is_python_code else (call.module, call.file, call.function)
 
 
 def _steady_rate(growths: list[Growth]) -> float:
     return sum(growth.trend.rate for growth in growths if growth.trend.course is not Course.STOPPED)
+
+
+def _without_strays(growths: list[Growth]) -> list[Growth]:
+    """Many stacks may feed one cache that evicts. While most of them level off, a few keep their pace by chance."""
+    evicting = [growth for growth in growths if growth.gives_back]
+    strays = [growth for growth in evicting if growth.trend.course is Course.STEADY]
+    if len(evicting) - len(strays) < max(_CROWD, len(strays)):
+        return growths
+    return [replace(g, trend=replace(g.trend, course=Course.SLOWING)) if g in strays else g for g in growths]
 
 
 def _replaces(growths: list[Growth], losses: list[float]) -> bool:
@@ -163,3 +144,29 @@ def _table_is_full(table: Growth, everything: list[Growth]) -> bool:
 
 def _are_close(one: Origin, other: Origin) -> bool:
     return not {call.function for call in one.calls[:2]}.isdisjoint(call.function for call in other.calls[:3])
+
+
+def _with_containers(functions: list[list[Growth]]) -> list[list[Growth]]:
+    """In `nodes.insert(id, Node::new())` two functions allocate, but there is one cause."""
+    causes: list[list[Growth]] = []
+    for growths in functions:
+        related = [
+            cause
+            for cause in causes
+            if any(_stores(one, other) or _stores(other, one) for one in growths for other in cause)
+        ]
+        causes = [cause for cause in causes if cause not in related]
+        causes.append([*itertools.chain(*related), *growths])
+    return causes
+
+
+def _stores(container: Growth, items: Growth) -> bool:
+    """Whether it grows where the function that makes the items is called. With no line to go by, only a table does."""
+    if {container.trend.course, items.trend.course} != {Course.STEADY} or not items.allocation_rate:
+        return False
+    site = container.origin.calls[0]
+    return any(
+        (caller.module, caller.function) == (site.module, site.function)
+        and (abs(caller.line - site.line) <= _NEARBY_LINES if site.line else container.trend.doubles)
+        for caller in items.origin.calls[1:2]
+    )

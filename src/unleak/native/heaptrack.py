@@ -20,6 +20,7 @@ from typing import IO
 from unleak.native import CannotRecord, modules, recording, symbols
 
 _BLOCK = 1 << 18
+_PIPE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,9 @@ class Recorder:
     def __init__(self, heaptrack: Heaptrack, file: IO[bytes]) -> None:
         self.fault = ""  # why the file is incomplete
         self._source, self._sink = os.pipe()
+        # The program waits whenever the pipe is full, as it is while the interpreter loads debug information.
+        with contextlib.suppress(PermissionError):
+            fcntl.fcntl(self._sink, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         self.output = f"/proc/{os.getpid()}/fd/{self._sink}"  # a path that leaves nothing behind after a kill
         self._interpreter = subprocess.Popen(
             [heaptrack.interpreter],

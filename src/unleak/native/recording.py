@@ -45,6 +45,7 @@ class Interval:
     frees: int
     resident: int
     known_addresses: int  # by its end
+    known_stacks: int
 
     def changes(self, among: Container[int]) -> Iterator[Change]:
         rows = zip(*[iter(self.packed_changes)] * len(Change._fields), strict=True)
@@ -183,6 +184,7 @@ class _Reader:
         changes = [change for change in self._changes.values() if change[1] or change[2] or change[3]]
         allocations = self._frees + sum(change[2] for change in changes)
         packed = array("q", itertools.chain.from_iterable(changes))
-        recording.intervals.append(Interval(packed, allocations, self._frees, self._resident, len(recording.addresses)))
+        known = len(recording.addresses), len(recording.stack_addresses)
+        recording.intervals.append(Interval(packed, allocations, self._frees, self._resident, *known))
         self._changes.clear()
         self._frees = 0

@@ -69,7 +69,8 @@ def climb(values: Sequence[int], work: Sequence[int]) -> Trend | None:
     if len(values) - 1 - end > max(_LAST_SHARE * len(values), 1.5 * longest_wait):
         course = Course.STOPPED
     else:
-        course = _course(gains, [work[round(b)] - work[round(a)] for a, b in itertools.pairwise(marks)])
+        done = [work[round(b)] - work[round(a)] for a, b in itertools.pairwise(marks)]
+        course = _course(gains, done, is_noisy=not hardly_falls(values[start : end + 1]))
     return Trend(course, start, end, 4 * pace / (end - start))
 
 
@@ -173,11 +174,12 @@ def _is_tooth(values: Sequence[int], floor: Sequence[int], settled: int, start: 
     return any(2 * max(tooth) > gain and 4 * len(tooth) > len(floor) - start for tooth in earlier)
 
 
-def _course(gains: list[float], work: list[int]) -> Course:
+def _course(gains: list[float], work: list[int], is_noisy: bool) -> Course:
     """From the gains of the last three quarters of a climb."""
 
     def keeps_up(second: float, third: float, last: float) -> bool:
-        return last >= 0.6 * second or last >= 0.87 * third
+        # Two even quarters show a leak that follows a long warm-up, unless noise may have evened them.
+        return last >= 0.7 * second if is_noisy else last >= 0.6 * second or last >= 0.87 * third
 
     if keeps_up(*gains):
         return Course.STEADY

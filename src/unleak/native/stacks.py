@@ -29,6 +29,7 @@ _ALLOCATOR_NAME = re.compile(
 _BINDINGS = ("pybind11::", "nanobind::", "pyo3::", "boost::python::", "__Pyx_")
 # Whatever lies beyond running Python code, or Rust's `main`, only called it and did not ask for the memory.
 _OUTERMOST = ("_PyEval_EvalFrameDefault", "std::rt::lang_start")
+_HASH_TABLE = re.compile(r"\bhashbrown::|\bstd::_Hashtable\b")
 _COUNTED_POINTER = re.compile(r"\balloc::(?:rc::Rc|sync::Arc)\b|\bstd::(?:make_shared|shared_ptr|__shared_count)\b")
 
 
@@ -56,6 +57,7 @@ class Origin:
     is_python_object: bool
     is_python_code: bool  # no extension asked for it
     is_foreign_call: bool  # from Python, of a function that left no frame
+    is_hash_table: bool
     is_counted: bool  # it belongs to a reference-counted pointer
 
 
@@ -83,6 +85,7 @@ class Stacks:
         allocators = [index for index, call in enumerate(own[:-1]) if _ALLOCATOR_NAME.search(call.function)]
         own = own[allocators[-1] + 1 :] if allocators else own
         own = list(itertools.dropwhile(lambda call: call.function.startswith(_BINDINGS), own)) or own
+        own = list(dict.fromkeys(own))  # recursion is shown once
         is_python_object = bool(calls) and calls[0].owner is Owner.PYTHON
         inner = native[: native.index(own[0])] if own else []
         return Origin(
@@ -90,6 +93,7 @@ class Stacks:
             is_python_object,
             is_python_code=is_python_object and not own,
             is_foreign_call=not own and any(_FOREIGN_CALLER.search(call.module) for call in native),
+            is_hash_table=any(_HASH_TABLE.search(call.function) for call in inner),
             is_counted=any(_COUNTED_POINTER.search(call.function) for call in inner),
         )
 
