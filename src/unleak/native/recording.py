@@ -25,6 +25,7 @@ FORMAT = 3
 _MOST_INTERVALS = 600
 _SHORTEST_INTERVAL = 20  # milliseconds: two ticks of heaptrack's clock
 _BLOCK = 1 << 18
+_MOST_DECODED = 100_000
 _ALLOCATE, _FREE, _STACK, _SORT, _CLOCK, _RESIDENT, _ADDRESS, _TEXT, _VERSION = b"+-tacRisv"
 
 
@@ -123,40 +124,49 @@ class _Reader:
         self._sort_sizes = array("q")
         self._sort_stacks = array("I")
         self._changes: dict[int, list[int]] = {}  # the fields of a `Change`, for each stack in this interval
+        self._decoded: dict[bytes, tuple[int, int, bool]] = {}  # a loop writes the same lines again and again
         self._frees = self._resident = 0
 
     def feed(self, lines: Iterable[bytes]) -> bool:
         """False at the time limit, or at a line that makes no sense. This loop is where all the time goes."""
-        sizes, stacks, changes = self._sort_sizes, self._sort_stacks, self._changes
+        sizes, stacks, changes, decoded = self._sort_sizes, self._sort_stacks, self._changes, self._decoded
         add_address, add_caller = self.recording.stack_addresses.append, self.recording.stack_callers.append
+        if len(decoded) > _MOST_DECODED:
+            decoded.clear()
         try:
             for line in lines:
-                letter = line[0]
-                if _ALLOCATE <= letter <= _FREE:
+                event = decoded.get(line)
+                if event is None:
+                    letter = line[0]
+                    if letter == _STACK:
+                        _, address, caller = line.split()
+                        add_address(int(address, 16))
+                        add_caller(int(caller, 16))
+                        continue
+                    if letter == _SORT:
+                        _, amount, owner = line.split()
+                        sizes.append(int(amount, 16))
+                        stacks.append(int(owner, 16))
+                        continue
+                    if letter != _ALLOCATE and letter != _FREE:
+                        if self._feed_rare(letter, line):
+                            continue
+                        return False
                     sort = int(line[2:], 16)
-                    stack = stacks[sort]
-                    change = changes.get(stack)
-                    if change is None:
-                        change = changes[stack] = [stack, 0, 0, 0, 0]
-                    if letter == _ALLOCATE:
-                        change[1] += sizes[sort]
-                        change[2] += 1
-                    else:
-                        self._frees += 1
-                        change[1] = level = change[1] - sizes[sort]
-                        change[2] -= 1
-                        if level < change[3]:
-                            change[3], change[4] = level, change[2]
-                elif letter == _STACK:
-                    _, address, caller = line.split()
-                    add_address(int(address, 16))
-                    add_caller(int(caller, 16))
-                elif letter == _SORT:
-                    _, size, owner = line.split()
-                    sizes.append(int(size, 16))
-                    stacks.append(int(owner, 16))
-                elif not self._feed_rare(letter, line):
-                    return False
+                    event = decoded[line] = stacks[sort], sizes[sort], letter == _ALLOCATE
+                stack, size, is_allocation = event
+                change = changes.get(stack)
+                if change is None:
+                    change = changes[stack] = [stack, 0, 0, 0, 0]
+                if is_allocation:
+                    change[1] += size
+                    change[2] += 1
+                else:
+                    self._frees += 1
+                    change[1] = level = change[1] - size
+                    change[2] -= 1
+                    if level < change[3]:
+                        change[3], change[4] = level, change[2]
         except (ValueError, IndexError, OverflowError):
             return False
         return True
