@@ -102,6 +102,8 @@ def test_cpp_leaks(workspace, trainer, mode, expected, fate):
     outcome = native(workspace, "--", trainer, mode)
     assert_leak(outcome, *expected)
     assert fate in outcome.finding["explanation"]
+    milliseconds, held = outcome.finding["timeline"][-1]
+    assert milliseconds > 1200 and held > 0.4 * outcome.finding["bytes_per_second"]
 
 
 @pytest.mark.parametrize(
@@ -165,6 +167,13 @@ def test_what_cannot_be_told_is_inconclusive(workspace, trainer, arguments, reas
     outcome = native(workspace, "--strict", "--", trainer, *arguments)
     assert (outcome.status, outcome.verdict) == (3, "inconclusive")
     assert reason in outcome.report["reason"]
+
+
+@pytest.mark.parametrize(("mode", "functions"), [("expressions", ["autodiff::express"]), ("map-erased", [])])
+def test_a_short_run_still_points_at_what_piled_up(workspace, trainer, mode, functions):
+    outcome = native(workspace, "--", trainer, mode, "150")
+    assert (outcome.status, outcome.verdict) == (0, "inconclusive")
+    assert [note["stack"][0]["function"] for note in outcome.report["findings"]] == functions
 
 
 def test_a_pool_that_is_still_filling_is_no_leak(workspace, trainer):

@@ -76,9 +76,18 @@ def for_trickle(origin: Origin) -> Advice:
     )
 
 
+def for_glimpse(origin: Origin) -> Advice:
+    return Advice(
+        f"{_subject(origin)} that piled up in the short time that the program worked.",
+        "Look here first. Only a longer run can tell a leak from warm-up.",
+    )
+
+
 def for_note(origin: Origin, course: str) -> Advice:
     return Advice(f"{_subject(origin)} that {course}", "None, if it is a cache with a bound. A longer run tells.")
 
 
 def _subject(origin: Origin) -> str:
+    if origin.is_foreign_call:
+        return "is a call from Python, through ctypes or cffi. It allocates memory"
     return "Python code allocates memory" if origin.is_python_code else "allocates memory"

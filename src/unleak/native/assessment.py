@@ -67,7 +67,10 @@ class _Assessment:
         if not self._working:
             return replace(report, reason=self._circumstances.blind_spot or self._too_short())
         growths = Growths(self._recording, self._working, self._circumstances.modules)
-        drafts = (self._finding(growths, group) for group in growths.by_cause())
+        if self._too_short():
+            drafts = [self._glimpse(growths, group) for group in growths.gainers()]
+        else:
+            drafts = [self._finding(growths, group) for group in growths.by_cause()]
         found = (_with_fingerprint(draft, self._circumstances.accepted) for draft in drafts if draft)
         findings = sorted(found, key=lambda f: (list(Severity).index(f.severity), -f.bytes_per_second))
         findings, limits = findings[:_MOST_FINDINGS], _limits(findings)
@@ -93,8 +96,6 @@ class _Assessment:
         )
 
     def _finding(self, growths: Growths, group: list[Growth]) -> Finding | None:
-        if self._too_short():
-            return self._suspect(growths, group)
         certain = min(_CERTAIN_SHARE * len(self._working), _CERTAIN_SECONDS / self._tick)
         certain = max(certain, _FEWEST_SECONDS / 2 / self._tick)
         steady = [g for g in group if g.trend.course is Course.STEADY and g.trend.length >= certain]
@@ -105,8 +106,7 @@ class _Assessment:
         if gain < _LEAK:
             return None
         curve, origin = _curve(growths, group), _largest(group).origin
-        allocation_rate = sum(growth.allocation_rate for growth in group) / self._tick
-        is_one_buffer, fate = not allocation_rate, self._fate(curve, gain)
+        is_one_buffer, fate = not any(growth.allocation_rate for growth in group), self._fate(curve, gain)
         if (is_one_buffer or origin.is_python_object) and gain < _DATA:
             return None
         if origin.is_python_object:
@@ -117,14 +117,10 @@ class _Assessment:
         words, rate = advice.for_growth(origin, is_one_buffer, fate), sum(growth.trend.rate for growth in group)
         if gain < _TRICKLE and rate < min(_TRICKLE_PER_SECOND * self._tick, _TRICKLE_PER_ALLOCATION * self._activity):
             severity, words = Severity.NOTE, advice.for_trickle(origin)
-        return replace(
-            self._describe(severity, words, group, curve),
-            bytes_per_second=math.ceil(rate / self._tick),
-            allocations_per_second=float(f"{allocation_rate:.4g}"),
-        )
+        return self._with_rates(self._describe(severity, words, group, curve), group)
 
     def _suspect(self, growths: Growths, group: list[Growth]) -> Finding | None:
-        """Growth that had not stopped, but was too brief or was slowing down."""
+        """Growth that had not stopped, but was too recent or was slowing down."""
         least = min(_SUSPECT_SHARE * len(self._working), _CERTAIN_SECONDS / self._tick)
         group = [g for g in group if g.trend.course is not Course.STOPPED and g.trend.length >= least]
         if _gain(group) < _SUSPECT:
@@ -132,12 +128,24 @@ class _Assessment:
         largest = _largest(group)
         if largest.trend.course is Course.SLOWING:
             course = "was still growing at the end, though more and more slowly."
-        elif self._too_short():
-            course = "grew for as long as the program worked."
         else:
             course = f"began to grow only at {self._seconds(largest.trend.start):.1f} s, shortly before the end."
         self._doubt = f"Some memory {course} Let the program run for longer."
         return self._describe(Severity.NOTE, advice.for_note(largest.origin, course), group, _curve(growths, group))
+
+    def _glimpse(self, growths: Growths, group: list[Growth]) -> Finding | None:
+        """What a run that is too short for a verdict can still point at."""
+        if _gain(group) < _SUSPECT:
+            return None
+        words = advice.for_glimpse(_largest(group).origin)
+        return self._with_rates(self._describe(Severity.NOTE, words, group, _curve(growths, group)), group)
+
+    def _with_rates(self, finding: Finding, group: list[Growth]) -> Finding:
+        return replace(
+            finding,
+            bytes_per_second=math.ceil(sum(growth.trend.rate for growth in group) / self._tick),
+            allocations_per_second=float(f"{sum(growth.allocation_rate for growth in group) / self._tick:.4g}"),
+        )
 
     def _levelled(self, growths: Growths, group: list[Growth]) -> Finding | None:
         """A cache, or a leak in a phase that has ended."""
@@ -152,13 +160,7 @@ class _Assessment:
         origin = _largest(group).origin
         stack = () if origin.is_python_code else tuple(map(sources.frame, origin.calls[:_MOST_FRAMES]))
         blame = stack[0].location if stack else None
-        # The lowest point of each stretch, which leaves out the noise, up to the fall at exit.
         series = curve.floors if all(growth.allocation_rate for growth in group) else curve.levels
-        series = series[: self._working[len(shapes.kept([series[index] for index in self._working])) - 1] + 1]
-        stride = math.ceil(len(series) / _MOST_POINTS)
-        points = (
-            min(range(a, min(a + stride, len(series))), key=series.__getitem__) for a in range(0, len(series), stride)
-        )
         return Finding(
             severity,
             Kind.NATIVE_GROWTH,
@@ -166,8 +168,16 @@ class _Assessment:
             words.fix,
             blame,
             stack=stack,
-            timeline=tuple((index * self._recording.interval_ms, max(0, series[index])) for index in points),
+            timeline=self._timeline(series),
         )
+
+    def _timeline(self, series: list[int]) -> tuple[tuple[int, int], ...]:
+        """The lowest point of each stretch of the work, which leaves out the noise, up to the fall at exit."""
+        indices = [*self._working, self._working[-1] + 1]
+        indices = indices[: len(shapes.kept([series[index] for index in indices]))]
+        stride = math.ceil(len(indices) / _MOST_POINTS)
+        points = (min(indices[a : a + stride], key=series.__getitem__) for a in range(0, len(indices), stride))
+        return tuple((index * self._recording.interval_ms, max(0, series[index])) for index in points)
 
     def _fate(self, curve: Curve, gain: float) -> Fate:
         if max(curve.levels) - curve.levels[-1] > gain / 2 and curve.levels[-1] < gain / 2:

@@ -13,7 +13,7 @@ from unleak.native.shapes import Course, Trend
 from unleak.native.stacks import Origin, Stacks
 
 _FEWEST_CHANGES = 3
-_MANY_ITEMS = 50
+_FEWEST_ITEMS, _MANY_ITEMS = 10, 50
 _NEARBY_LINES = 2
 _CROWD = 3
 
@@ -44,6 +44,19 @@ class Growths:
         losses = [loss for stacks in functions if (loss := self._loss(stacks))] if found else []
         found = [[growth for growth in growths if not _table_is_full(growth, everything)] for growths in found]
         return _with_containers([growths for growths in found if growths and not _replaces(growths, losses)])
+
+    def gainers(self) -> list[list[Growth]]:
+        """For a run too short to show a shape: by function, the stacks that gained many allocations."""
+        found: dict[Hashable, list[Growth]] = defaultdict(list)
+        first, last, length = self._working[0], self._working[-1], len(self._working)
+        for stack, origin in self._origins.items():
+            curve = self.ledger.curve([stack])
+            peak = max(range(first, last + 2), key=curve.counts.__getitem__)  # the end may already be freeing
+            gain, added = (series[peak] - series[first] for series in (curve.floors, curve.counts))
+            if added >= _FEWEST_ITEMS:
+                trend = Trend(Course.STEADY, 0, length, gain / length)
+                found[_function(origin)].append(Growth((stack,), origin, trend, added / length, gives_back=False))
+        return list(found.values())
 
     def _in_function(self, stacks: list[int]) -> list[Growth]:
         """Each stack alone first, so that a noisy one hides no other. Then the rest of each line, and of the function:
