@@ -51,9 +51,9 @@ class Growths:
         first, last, length = self._working[0], self._working[-1], len(self._working)
         for stack, origin in self._origins.items():
             curve = self.ledger.curve([stack])
-            peak = max(range(first, last + 2), key=curve.counts.__getitem__)  # the end may already be freeing
+            peak = max(last, last + 1, key=curve.counts.__getitem__)  # the end may already be freeing
             gain, added = (series[peak] - series[first] for series in (curve.floors, curve.counts))
-            if added >= _FEWEST_ITEMS:
+            if added >= _FEWEST_ITEMS and shapes.hardly_falls(curve.counts[first : peak + 1]):
                 trend = Trend(Course.STEADY, 0, length, gain / length)
                 found[_function(origin)].append(Growth((stack,), origin, trend, added / length, gives_back=False))
         return list(found.values())
