@@ -44,7 +44,10 @@ class Case:
         assert self.rate is None or finding["bytes_per_step"] == pytest.approx(self.rate, rel=0.2), outcome.stderr
         assert finding["cycle"] == self.kind.endswith("cycle")
         assert len(finding["chain"]) <= 12
-        print(outcome.stderr)
+        assert finding["other_holders"] == [], outcome.stderr
+        if self.kind != "native-growth":
+            held = dict(finding["history"]).get(finding["proved_step"])
+            assert held and finding["proved_bytes"] >= 0.6 * held, outcome.stderr
 
     def check_twin(self, workspace):
         outcome = workspace.diagnose(self.variant(fixed=True), prelude=self.prelude)

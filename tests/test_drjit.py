@@ -130,7 +130,7 @@ def test_healthy_twin(workspace, case):
 def test_looking_evaluates_nothing_even_in_the_programs_own_process(workspace):
     source = """
         from unleak.watcher import fork
-        fork.Forker.fork = lambda self: None
+        fork.prepare = lambda: None
         total = dr.arange(Float, 100)
         for step in range(30):
             total = total * 2 + weight

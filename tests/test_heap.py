@@ -10,7 +10,7 @@ import torch
 
 from unleak.diagnosis.snapshot import site_totals
 from unleak.frameworks import Readers
-from unleak.heap import frames
+from unleak.heap import frames, walk
 from unleak.heap.orphans import reachable, strong_components
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.young import Marker
@@ -95,3 +95,54 @@ def test_a_marker_finds_what_came_after_it(generation):
     made = [[] for _ in range(100)]
     gc.collect(generation)
     assert set(map(id, made)) <= set(map(id, marker.younger(alone=False)))
+
+
+class Plain:
+    def __init__(self, value):
+        self.first, self.second = value, [value]
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_reading_in_bulk_finds_the_same_as_reading_one_by_one(seed, monkeypatch):
+    rng = random.Random(seed)
+    shared = [torch.zeros(10), "text" * 500]
+    leaves = [
+        lambda: 1.5,
+        lambda: 10**6,
+        lambda: None,
+        lambda: "word",
+        lambda: b"x" * 50,
+        lambda: torch.ones(3, requires_grad=True) + 1,
+        lambda: rng.choice(shared),
+        lambda: Plain,
+    ]
+    wraps = [
+        Plain,
+        Slotted,
+        lambda x: [x],
+        lambda x: (x, 1),
+        lambda x: {"key": x},
+        lambda x: collections.deque([x]),
+        lambda x: x,
+    ]
+    leaves, outer, inner = rng.sample(leaves, 3), rng.sample(wraps, rng.randint(1, 2)), rng.choice(wraps)
+    items = [rng.choice(outer)(inner(rng.choice(leaves)())) for _ in range(300)]
+
+    def walked(many):
+        monkeypatch.setattr(walk, "_MANY", many)
+        readers = Readers()
+        with readers.reading(forked=False):
+            heap = readers.new_heap()
+            heap.walk(
+                [[Root(Anchor.GLOBAL, "test", [("shared", shared)])], [Root(Anchor.GLOBAL, "test", [("items", items)])]]
+            )
+            return {key: site for key, site in site_totals(heap).items() if site.parent}
+
+    assert walked(many=2) == walked(many=10**9)

@@ -179,3 +179,65 @@ def test_inconclusive_says_why(workspace, source, prelude, reason):
     outcome = workspace.diagnose(source, prelude=prelude)
     assert (outcome.verdict, outcome.status) == ("inconclusive", 0)
     assert reason in outcome.report["reason"]
+
+
+TRAINER = """
+    def batches(count):
+        for index in range(count):
+            yield index
+    def fit(step, count):
+        source = batches(count)
+        for update in range(count):
+            for item in [next(source)]:
+                step()
+"""
+
+
+def test_a_librarys_loop_counts_although_an_inner_one_does_its_work(workspace):
+    workspace.install("trainer", TRAINER)
+    outcome = workspace.diagnose(STEP + "import trainer\ntrainer.fit(step, 30)")
+    assert outcome.report["loop"]["location"]["source"] == "for update in range(count):", outcome.stderr
+    assert len(outcome.finding["history"]) < 12
+
+
+@pytest.mark.parametrize("stored", ["score", "score.item()"])
+def test_a_leak_around_a_long_inner_loop(workspace, stored):
+    outcome = workspace.diagnose(
+        f"""
+        import random, time
+        random.seed(0)
+        results = []
+        for prompt in range(16):
+            with torch.no_grad():
+                for token in range(25):
+                    model(batch())
+                    time.sleep(0.01 + 0 * sum(map(lambda x: x, range(3000))))
+            score = model(torch.randn(random.choice([200, 2000]), 64)).mean()
+            results.append(("text", {stored}))
+        """
+    )
+    assert outcome.verdict == ("leak" if stored == "score" else "clean"), outcome.stderr
+    if stored == "score":
+        assert outcome.report["loop"]["location"]["source"] == "for prompt in range(16):", outcome.stderr
+        assert outcome.finding["blame"]["source"].startswith("results.append") and outcome.finding["proof"], (
+            outcome.stderr
+        )
+        assert "`score.item()`" in outcome.finding["fix"]
+
+
+def test_a_ring_buffer_of_graphs_blames_the_store_and_knows_that_backward_began(workspace):
+    outcome = workspace.diagnose(
+        """
+        import collections
+        Transition = collections.namedtuple("Transition", "reward value")
+        items, position = [], 0
+        for n in range(60):
+            value = model(batch())
+            if len(items) < 1000: items.append(None)
+            items[position] = Transition(1.0, value if n else None); position += 1
+            if n > 15:
+                model(batch()).sum().backward()
+        """
+    )
+    assert outcome.finding["blame"]["source"].startswith("items[position] =") and ".value" in outcome.path
+    assert outcome.finding["fix"] == "Store `value.detach()`.", outcome.stderr

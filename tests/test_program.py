@@ -178,7 +178,7 @@ def test_a_long_chain_is_freed_safely(workspace, fork_works):
     source = f"""
         if not {fork_works}:
             from unleak.watcher import fork
-            fork.Forker.fork = lambda self: None
+            fork.prepare = lambda: None
         total = torch.zeros((), requires_grad=True)
         for _ in range({300_000 if fork_works else 70_000}):
             total = total + 1

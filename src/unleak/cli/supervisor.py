@@ -1,6 +1,8 @@
 """Runs the program in a process of its own, so that the report survives whatever ends it."""
 
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +12,8 @@ from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import unleak.watcher
-from unleak.cli.signals import Relay
+from unleak.cli.signals import Relay, describe_ending
+from unleak.diagnosis.advice import NATIVE_COMMAND
 from unleak.findings import Finding, Report
 from unleak.watcher import channel
 from unleak.watcher.analyst import Analyst
@@ -50,7 +53,10 @@ class Supervisor:
         status = program.wait()
         self._relay.notice = lambda number: analyst.hurry() if number == signal.SIGINT else None
         self.status = 0 if self.was_stopped else status
-        return replace(analyst.finish(self._ending(status)), command=tuple(self._job.command))
+        report = analyst.finish(self._ending(status))
+        native = shlex.join(["unleak", "native", "--", _python(), *self._job.command])
+        findings = tuple(replace(f, fix=f.fix.replace(NATIVE_COMMAND, native)) for f in report.findings)
+        return replace(report, findings=findings, command=tuple(self._job.command))
 
     def _launch(self, descriptor: int) -> "subprocess.Popen[bytes]":
         os.set_inheritable(descriptor, True)
@@ -76,11 +82,13 @@ class Supervisor:
     def _ending(self, status: int) -> str:
         if self.was_stopped:
             return "The program was stopped, as --stop-on-leak asks."
-        if status == -signal.SIGKILL:
-            return "The program was killed (SIGKILL), which is what the system does when memory runs out."
-        if status < 0:
-            return f"The program was ended by a signal: {signal.strsignal(-status)}."
-        return f"The program exited with status {status}." if status else ""
+        return describe_ending(status)
+
+
+def _python() -> str:
+    """This interpreter, by its short name if that is how the shell finds it."""
+    name = os.path.basename(sys.executable)
+    return name if shutil.which(name) == sys.executable else sys.executable
 
 
 def _python_options() -> list[str]:

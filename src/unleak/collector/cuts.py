@@ -8,22 +8,26 @@ from typing import Any
 
 from unleak.heap import passive
 
-_CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, dict, list, set, collections.deque)
+CONTAINERS: tuple[Any, ...] = (collections.OrderedDict, dict, list, set, collections.deque)
 _HEAP_TYPE = 1 << 9
+
+
+def is_tensor(obj: object, torch: Any) -> bool:
+    return torch is not None and issubclass(type(obj), torch._C.TensorBase)
 
 
 def cut(obj: Any, torch: Any) -> None:
     cls = type(obj)
-    if issubclass(cls, torch._C.TensorBase):
+    if is_tensor(obj, torch):
         _cut_tensor(obj, torch._C.TensorBase)
     elif cls is CellType:
         obj.cell_contents = None
     elif cls is FunctionType:
         obj.__defaults__ = obj.__kwdefaults__ = None
-    elif container := next((base for base in _CONTAINERS if issubclass(cls, base)), None):
+    elif container := next((base for base in CONTAINERS if issubclass(cls, base)), None):
         container.clear(obj)
     passive.attributes(obj).clear()
-    for slot in _slots(cls):
+    for slot in slots(cls):
         with contextlib.suppress(AttributeError):
             slot.__delete__(obj)
 
@@ -39,7 +43,7 @@ def survives_cut(obj: Any, is_node: Callable[[object], bool], torch: Any) -> Cal
     if cls is FunctionType:
         return lambda target: target is obj.__closure__
     is_plain_instance = all(base is object or passive.flags(base) & _HEAP_TYPE for base in passive.bases(cls))
-    is_emptied = cls is CellType or issubclass(cls, _CONTAINERS) or is_plain_instance
+    is_emptied = cls is CellType or issubclass(cls, CONTAINERS) or is_plain_instance
     return lambda target: not is_emptied
 
 
@@ -49,7 +53,7 @@ def _cut_tensor(tensor: Any, base: Any) -> None:
         base.detach_(tensor)
 
 
-def _slots(cls: type) -> list[Any]:
+def slots(cls: type) -> list[Any]:
     own = [passive.class_namespace(base) for base in passive.bases(cls)]
     members = (member for found in own if "__slots__" in found for member in found.values())
     return [member for member in members if type(member) is MemberDescriptorType]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from unleak.heap.shape import Cure, Dialect, Operation
 
+NATIVE_COMMAND = "unleak native -- python PROGRAM"
 COLLECT = "If the code is not yours, call `unleak.collect()` now and then, or run with `--collect`."
 
 
@@ -263,11 +264,26 @@ def native_growth(holds: str | None) -> Advice:
     if holds:
         return Advice(
             f"makes a {holds} at every step that no Python object refers to. The holder is native code.",
-            "Look at the extensions that are given this value, and pass them a detached copy.",
+            "Look at the extensions that are given this value, and pass them a detached copy. "
+            f"To find the call that allocates it, run `{NATIVE_COMMAND}`.",
         )
     return Advice(
         "Memory grows that no Python object, array or graph accounts for. The holder is native code, "
         "such as an extension or a library's own cache.",
-        "Run a native heap profiler, such as heaptrack, to find the call that allocates it. If the shapes of your "
-        "inputs keep changing, try fixed ones first: convolution libraries cache a kernel for each shape.",
+        f"To find the call that allocates it, run `{NATIVE_COMMAND}` for a few seconds or more. If the shapes of "
+        "your inputs keep changing, try fixed ones first: convolution libraries cache a kernel for each shape.",
+    )
+
+
+def unwalked_growth() -> Advice:
+    return Advice(
+        "The process's memory grows steadily. Only its meters were read, so the holder is unknown.",
+        "Run it once with less data in memory, and unleak will name the line.",
+    )
+
+
+def hidden_holder(name: str, what: str) -> Advice:
+    return Advice(
+        f"makes the {what} `{name}` keep more at every step, inside compiled code where Python cannot see it.",
+        f"Clear `{name}` or make a new one now and then, and give it only detached values.",
     )

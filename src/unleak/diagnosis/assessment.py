@@ -5,11 +5,15 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from unleak.diagnosis import advice
 from unleak.diagnosis.children import ChildGrowth
 from unleak.diagnosis.explain import Draft
 from unleak.diagnosis.fingerprints import with_fingerprint
-from unleak.diagnosis.growth import NATIVE, Growth, all_series, find_growth
+from unleak.diagnosis.growth import NATIVE, Growth, all_series, find_growth, per_pass
+from unleak.diagnosis.proof import Proof
+from unleak.diagnosis.proved import with_proof
 from unleak.diagnosis.snapshot import Moment, Summary
+from unleak.diagnosis.trend import ENOUGH_RISES
 from unleak.findings import Finding, Kind, Loop, Report, Severity, Verdict
 from unleak.heap.shape import HOST
 
@@ -27,6 +31,7 @@ _ALWAYS_WRONG = (
     Kind.PILED_HOOKS,
     Kind.HIDDEN_CYCLE,
 )
+_LEAST_RISE = 1_000
 _LARGE = 100_000_000
 
 
@@ -36,6 +41,8 @@ class _Nest:
     growths: list[Growth] = field(default_factory=list)
     drafts: dict[int, Draft] = field(default_factory=dict)
     explained_at: dict[int, float] = field(default_factory=dict)  # the gain at the time
+    proofs: dict[int, tuple[Proof, Counter[int]]] = field(default_factory=dict)  # with each loop's step then
+    tried_at: dict[int, float] = field(default_factory=dict)  # the gain at the latest attempt at a proof
     announced: dict[int, Finding] = field(default_factory=dict)
     notes: list[Finding] = field(default_factory=list)
 
@@ -50,6 +57,12 @@ class _Nest:
     def loop(self, key: int) -> Loop:
         state = self.moment.loops[key]
         return Loop(state.location, state.iterations)
+
+    def steps_in(self, finding: Finding) -> float:
+        """A few kilobytes of data for each epoch are as harmless as a few bytes for each of its steps."""
+        if finding.severity is Severity.LEAK or finding.loop is None:
+            return 1
+        return max(loop.iterations for loop in self.moment.loops.values()) / max(finding.loop.steps, 1)
 
     def step_loop(self) -> Loop | None:
         """The loop with the most iterations per pass, of those that have been seen for long enough."""
@@ -78,6 +91,10 @@ class Assessment:
         self.limits |= summary.limits
         self.free_memory = summary.moment.free_memory
         nest = self._nests.setdefault(summary.moment.nest, _Nest())
+        if nest.summaries and nest.summaries[-1].is_walked != summary.is_walked:  # the two do not compare
+            if nest.growths:
+                return []
+            nest.summaries.clear()
         nest.summaries.append(summary)
         if len(nest.summaries) > _MOST_SUMMARIES:
             del nest.summaries[_MOST_SUMMARIES // 2]
@@ -89,13 +106,39 @@ class Assessment:
         # Once --collect frees the cycles they no longer grow, but their cause is still there.
         cycles = [g for g in nest.growths if summary.moment.collections and _is_cycle(nest.drafts.get(g.key))]
         nest.growths = cycles + [g for g in find_growth(nest.summaries) if all(g.key != c.key for c in cycles)]
+        if not summary.is_walked:
+            nest.drafts[NATIVE] = Draft(Finding(Severity.GROWTH, Kind.NATIVE_GROWTH, *advice.unwalked_growth()))
+            return []
         suspects = sorted(nest.growths, key=lambda growth: growth.is_stray)[:_MOST_SUSPECTS]
         return [growth for growth in suspects if _needs_explaining(nest, growth)]
 
     def explained(self, moment: Moment, growth: Growth, draft: Draft) -> None:
         nest = self._nests[moment.nest]
-        nest.drafts[growth.key] = draft
+        nest.drafts[growth.key] = replace(draft, runs_backward=moment.runs_backward)
         nest.explained_at[growth.key] = growth.trend.gain
+
+    def may_want_proofs(self, nest: int) -> bool:
+        """Whether the next snapshot of the nest could show growth, and so must keep an untouched copy ready."""
+        known = self._nests.get(nest)
+        if known is None or len(known.summaries) < ENOUGH_RISES:
+            return False
+        before, after = (_footprint(summary) for summary in known.summaries[-2:])
+        return bool(known.growths) or any(new > old + _LEAST_RISE for old, new in zip(before, after, strict=False))
+
+    def to_prove(self, moment: Moment) -> list[Growth]:
+        """Each finding at once, again as it grows, and at the end of its loop."""
+        nest = self._nests[moment.nest]
+        factor = 1.1 if moment.closing else 4
+        raw = {growth.key: growth for growth in nest.growths}
+        due = [raw[g.key] for g, f in self._findings(nest) if f.severity is not Severity.NOTE]
+        is_current = [g for g in due if g.history[-1][0] == moment.loops[g.loop].iterations and g.history[-1][1] > 0]
+        due = [g for g in is_current if g.trend.gain >= factor * nest.tried_at.get(g.key, 0)][:_MOST_FINDINGS]
+        nest.tried_at.update({growth.key: growth.trend.gain for growth in due})
+        return due
+
+    def proved(self, moment: Moment, growth: Growth, proof: Proof) -> None:
+        steps = Counter({key: loop.iterations for key, loop in moment.loops.items()})
+        self._nests[moment.nest].proofs[growth.key] = proof, steps
 
     def wants_notes(self, moment: Moment) -> bool:
         """Once, when warm-up is over."""
@@ -152,10 +195,11 @@ class Assessment:
         return [
             (growth, with_fingerprint(finding, self._accepted))
             for growth, finding in findings
-            if finding.kind in _ALWAYS_WRONG or finding.bytes_per_step >= _LEAST_DATA_RATE
+            if finding.kind in _ALWAYS_WRONG or finding.bytes_per_step >= _LEAST_DATA_RATE * nest.steps_in(finding)
         ]
 
     def _finish(self, nest: _Nest, growth: Growth, draft: Draft) -> Finding:
+        measured, growth = growth, per_pass(growth, nest.moment.loops)
         chain = list(draft.finding.chain)
         if draft.growing_link is not None and growth.items_per_step:
             link = chain[draft.growing_link]
@@ -169,6 +213,10 @@ class Assessment:
             loop=nest.loop(growth.loop),
             history=growth.history,
         )
+        if growth.key in nest.proofs:
+            proof, steps = nest.proofs[growth.key]
+            step = steps[growth.loop] if growth is measured else int(steps[measured.loop] * measured.items_per_step)
+            finding = with_proof(finding, proof, step)
         if draft.room is None or not growth.items_per_step:
             return finding
         full_size = draft.room * growth.trend.rate / growth.items_per_step
@@ -199,6 +247,10 @@ def steps_left(findings: list[Finding], free_memory: dict[str, int]) -> tuple[fl
     return min(left, default=(math.inf, HOST))
 
 
+def _footprint(summary: Summary) -> list[int]:
+    return [sum(site.total for site in summary.sites.values() if site.parent is None), *summary.unexplained.values()]
+
+
 def _is_cycle(draft: Draft | None) -> bool:
     return draft is not None and draft.finding.cycle
 
@@ -213,7 +265,9 @@ def _attributed(nest: _Nest) -> list[Growth]:
     visible = [growth for growth in explained if growth.key != NATIVE]
     if host := next((growth for growth in visible if nest.drafts[growth.key].hides_memory), None):
         return [_plus(growth, native) if growth is host else growth for growth in visible]
-    is_overhead = native and native[0].trend.gain < 0.5 * sum(growth.trend.gain for growth in visible)
+    is_overhead = native and native[0].trend.rate * native[0].trend.steps < 0.5 * sum(
+        growth.trend.gain for growth in visible
+    )
     return visible if is_overhead else explained
 
 
@@ -224,8 +278,10 @@ def _needs_explaining(nest: _Nest, growth: Growth) -> bool:
     draft = nest.drafts.get(growth.key)
     if draft is None:
         return True
+    if nest.moment.runs_backward and not draft.runs_backward:  # as after the warm-up of a replay buffer
+        return True
     factor = 10 if draft.finding.blame or growth.key == NATIVE else 2
-    return growth.trend.gain >= factor * nest.explained_at[growth.key]
+    return growth.trend.gain >= factor * nest.explained_at.get(growth.key, 0)
 
 
 def _matters(nest: _Nest, main: _Nest, growth: Growth, finding: Finding) -> bool:

@@ -85,6 +85,7 @@ class Blamer:
             lambda: self._item_store(holder, values),
             lambda: self._library_store(names[-1], values) if names else None,
             lambda: self.for_reference(route[-1], values),
+            lambda: self._unseen_store(names[-1]) if names else None,
             lambda: self._handover(values),
             lambda: self._call_on([step.target for step in reversed(route)]),
             lambda: next(filter(None, map(self.origin, values)), None),
@@ -128,6 +129,11 @@ class Blamer:
         """The last line that passed one of `values` to a call, or else the line that made it."""
         return self._handover(values) or next(filter(None, map(self.origin, values)), None)
 
+    def for_use(self, route: list[Step]) -> Blame | None:
+        """The last line that called a method of the object at the end of `route`, or passed it to a call."""
+        objects = [step.target for step in reversed(route)]
+        return self._call_on(objects[:1]) or self._handover(objects[:1]) or self._call_on(objects[1:])
+
     def for_call(self, is_wanted: Callable[[CodeType], bool]) -> Blame | None:
         """The line on whose behalf some library code last ran."""
         return _latest(self._callers(is_wanted))
@@ -149,12 +155,12 @@ class Blamer:
 
     def name_for(self, blame: Blame, way: list[Step]) -> str | None:
         """How the blamed line writes the object at the end of `way`, which leads into what the line stores."""
-        if blame.run is None or not way:
+        if not way:
             return blame.quoted
         expression = blame.value if len(way) > 1 else added_item(blame.value)
         for step in way[1:]:
             expression = member(expression, self._heap.shape(step.source).spell(*step))
-        return quote(self._passed(blame.run, blame.value, [way[-1].target]) or expression)
+        return quote((blame.run and self._passed(blame.run, blame.value, [way[-1].target])) or expression)
 
     def definition(self, blame: Blame) -> Location | None:
         """Where the value that the blamed line stores was computed, for values that have no graph to tell."""
@@ -226,6 +232,21 @@ class Blamer:
         """The user's call into library code that adds to a container of this name."""
         callers = self._callers(lambda code: self._adds_to(code, name))
         return self._handover(values, callers) or _latest(callers)
+
+    def _unseen_store(self, name: str) -> Blame | None:
+        """The only line in the program's files that adds to a container of this name, if no window saw it run."""
+        seen = {run.statement for run in self._runs}
+        found = [
+            (file, statement, store)
+            for file in {run.code.co_filename for run in self._runs}
+            for statement in self._statements.all_in(file)
+            for store in statement.stores
+            if store.into is Into.ITEMS and store.name == name and statement not in seen
+        ]
+        if len(found) != 1:
+            return None
+        ((file, statement, store),) = found
+        return Blame(source.locate(file, statement.line), value=store.value, direct=True)
 
     def _callers(self, is_wanted: Callable[[CodeType], bool]) -> list[Run]:
         return [run for run in self._runs if any(is_wanted(code) for line in run.lines for code in line.calls.values())]

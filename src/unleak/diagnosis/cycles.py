@@ -15,7 +15,8 @@ from unleak.heap.walk import Heap, Step
 _MOST_TRIES = 40
 
 
-def explain_cycle(heap: Heap, blamer: Blamer, references: list[Step], is_hidden: bool) -> Finding:
+def explain_cycle(heap: Heap, blamer: Blamer, references: list[Step], is_hidden: bool) -> tuple[Finding, Step]:
+    """The finding, and the reference that closes the cycle."""
     loop = shortest_loop(heap, references, is_hidden)
     index, blame = _closing(heap, blamer, loop)
     loop = loop[index:] + loop[:index]
@@ -28,7 +29,7 @@ def explain_cycle(heap: Heap, blamer: Blamer, references: list[Step], is_hidden:
         chain=tuple(Chains(heap, blamer.made_at).around(loop)),
         cycle=True,
     )
-    return recognise(finding, heap, loop, blamer)
+    return recognise(finding, heap, loop, blamer), loop[0]
 
 
 def shortest_loop(heap: Heap, references: list[Step], is_hidden: bool) -> list[Step]:

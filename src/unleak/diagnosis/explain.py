@@ -24,7 +24,7 @@ from unleak.heap import passive
 from unleak.heap.authors import Author
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import Role
-from unleak.heap.walk import Heap, Site
+from unleak.heap.walk import Heap, Site, Step
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,17 @@ class Draft:
     room: int | None = None  # how many items the holder takes before it drops old ones
     hides_memory: bool = False  # what only the meters show is probably its
     absorbs_strays: bool = False  # and so is all that piles up outside the program's reach
+    runs_backward: bool = True  # as far as had been seen when it was written
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The part of the heap that an explanation rests on, for its proof. All empty if there is no visible holder."""
+
+    sample: Sample | None = None
+    cycles: Sequence[object] = ()  # a member of each
+    closing: Step | None = None  # of one of them, if the collector cannot free it
+    is_cache_of: str | None = None  # a framework
 
 
 @dataclass(frozen=True)
@@ -57,11 +68,22 @@ class Explainer:
         self._evidence = evidence
         self._blamers: dict[Heap, Blamer] = {}
         self._strays_are_explained = False
+        self._bases: dict[int, Basis] = {}
+        self._basis = Basis()  # of the explanation that is being made
 
     def explain(self, growth: Growth) -> Draft | None:
         """None if the place is empty just now, as a cycle's is after a collection. Give it strays last."""
-        if growth.is_stray and self._strays_are_explained:
-            return None
+        self._basis = Basis()
+        draft = None if growth.is_stray and self._strays_are_explained else self._explain(growth)
+        self._bases[growth.key] = self._basis
+        return draft
+
+    def basis(self, growth: Growth) -> Basis:
+        if growth.key not in self._bases:
+            self.explain(growth)
+        return self._bases[growth.key]
+
+    def _explain(self, growth: Growth) -> Draft | None:
         if growth.key == NATIVE:
             return self._unexplained(growth)
         site = self._heap.sites.get(growth.key)
@@ -74,7 +96,7 @@ class Explainer:
         if site.role is Role.NODE:
             return self._growing_graph(site)
         if finding := self._heap.shape(site.objects[0]).diagnose(site.objects[0]):
-            self._strays_are_explained = True
+            self._strays_are_explained, self._basis = True, Basis(is_cache_of=finding.library)
             blame = finding.blame and source.locate(finding.blame.file, finding.blame.line)
             return Draft(replace(finding, blame=blame), 1, "executable", absorbs_strays=True)
         sample = samples.of_site(self._heap, site, growth)
@@ -85,9 +107,9 @@ class Explainer:
         return self._held(samples.in_library(heap, orphan), growth) if heap else self._native(sample.held_by(orphan))
 
     def notes(self) -> list[Finding]:
-        return list(spent_state(self._heap, self._blamer(self._heap)))
+        return list(spent_state(self._heap, self.blamer(self._heap)))
 
-    def _blamer(self, heap: Heap) -> Blamer:
+    def blamer(self, heap: Heap) -> Blamer:
         if heap not in self._blamers:
             self._blamers[heap] = Blamer(heap, self._evidence.journal, self._evidence.origins)
         return self._blamers[heap]
@@ -97,10 +119,12 @@ class Explainer:
         if orphans.is_held_from_outside(entry) and (heap := self._snapshot.from_library(entry)):
             return self._held(samples.in_library(heap, entry), growth)
         references, is_hidden = orphans.references_within(entry), root.anchor is Anchor.HIDDEN_CYCLE
-        return Draft(explain_cycle(self._heap, self._blamer(self._heap), references, is_hidden))
+        finding, closing = explain_cycle(self._heap, self.blamer(self._heap), references, is_hidden)
+        self._basis = Basis(cycles=[member for _, member in root.edges], closing=closing if is_hidden else None)
+        return Draft(finding)
 
     def _held(self, sample: Sample, growth: Growth) -> Draft:
-        heap, blamer = sample.heap, self._blamer(sample.heap)
+        heap, blamer = sample.heap, self.blamer(sample.heap)
         if (cache := sample.first(Role.CACHE, sample.route)) is not None:
             return self._cache(sample.held_by(cache))
         blame = blamer.for_growth(sample.route, sample.kept)
@@ -121,18 +145,18 @@ class Explainer:
             if heap.authors.of_code(code.co_filename, function.__globals__) is Author.USER:
                 blame = Blame(source.locate(code.co_filename, code.co_firstlineno))
             else:
-                library, blame = _library(sample, None), self._blamer(heap).for_call(lambda called: called is code)
+                library, blame = _library(sample, None), self.blamer(heap).for_call(lambda called: called is code)
         draft = self._draft(sample, Kind.UNBOUNDED_CACHE, advice.unbounded_cache(name, keyed_on_self), blame, library)
         return replace(draft, room=heap.shape(cache).capacity(cache))
 
     def _growing_graph(self, graph: Site) -> Draft:
         heap, evidence = self._heap, self._evidence
-        carrier = find_carrier(heap, graph, self._blamer(heap), evidence.origins, evidence.marks)
+        carrier = find_carrier(heap, graph, self.blamer(heap), evidence.origins, evidence.marks)
         if samples.through(heap, carrier.array).root.anchor is Anchor.ELSEWHERE:
             heap = self._snapshot.from_library(carrier.array) or heap
         route = heap.route(carrier.array)
         sample = Sample(heap, route, [heap.step(carrier.array, carrier.node), *heaviest_route(heap, carrier.node)])
-        blame = self._blamer(heap).for_update(route)
+        blame = self.blamer(heap).for_update(route)
         case = self._case(sample, blame)
         if (dialect := heap.shape(carrier.node).dialect).evaluate:
             kind, words = Kind.PENDING_EXPRESSION, advice.growing_expression(case, dialect)
@@ -143,7 +167,7 @@ class Explainer:
 
     def _native(self, sample: Sample) -> Draft:
         """Python objects that only native code refers to."""
-        blame = self._blamer(sample.heap).for_handover([step.target for step in sample.steps])
+        blame = self.blamer(sample.heap).for_handover([step.target for step in sample.steps])
         words = advice.native_growth(sample.heap.shape(sample.route[0].target).name)
         return replace(self._draft(sample, Kind.NATIVE_GROWTH, words, blame, None), growing_link=None)
 
@@ -155,7 +179,7 @@ class Explainer:
             if explains_it and item not in self._heap and (heap := self._snapshot.from_library(container)):
                 return self._held(samples.through(heap, item), growth)
         finding = Finding(Severity.LEAK, Kind.NATIVE_GROWTH, *advice.native_growth(None))
-        return Draft(recognise(finding, self._heap, [], self._blamer(self._heap)))
+        return Draft(recognise(finding, self._heap, [], self.blamer(self._heap)))
 
     def _case(self, sample: Sample, blame: Blame | None) -> Case:
         heap, moment = sample.heap, self._evidence.moment
@@ -167,7 +191,7 @@ class Explainer:
         in_tuple = type(sample.route[-1].source) is tuple and sample.route[-1].target is array
         return Case(
             Chains(heap, lambda _: None).expression(sample.route[:-1] if in_tuple else sample.route),
-            blame and self._blamer(heap).name_for(blame, way),
+            blame and self.blamer(heap).name_for(blame, way),
             heap.shape(tape if array is None else array).dialect,
             array is not None and heap.shape(array).is_scalar(array),
             moment.runs_backward,
@@ -177,7 +201,8 @@ class Explainer:
         )
 
     def _draft(self, sample: Sample, kind: Kind, words: Advice, blame: Blame | None, library: str | None) -> Draft:
-        heap, blamer = sample.heap, self._blamer(sample.heap)
+        heap, blamer = sample.heap, self.blamer(sample.heap)
+        self._basis = Basis(sample)
         links, holder_link = Chains(heap, blamer.made_at).from_root(sample.route, sample.kept)
         if (
             blame

@@ -1,13 +1,14 @@
 """Compares the snapshots of one nest of loops, and finds the places where memory accumulates."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, final
 
 from unleak.diagnosis.snapshot import LoopState, Summary, Totals
-from unleak.diagnosis.trend import ENOUGH_RISES, Point, Trend, is_unbroken, piling_up, steady
+from unleak.diagnosis.trend import ENOUGH_RISES, Point, Trend, by_count, is_unbroken, piling_up, steady
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST, Role
 
@@ -44,6 +45,7 @@ class Growth:
     history: tuple[tuple[int, int], ...] = ()
     outlives_loop: bool = True  # the loop is outermost, or the growth went on across two passes of it
     is_stray: bool = False  # none of the program's roots leads to it
+    rises_within_pass: bool = True  # and not only from one pass of the loop to the next
 
 
 @final
@@ -79,7 +81,7 @@ class Series:
             if site.role is not Role.NODE and site.parent is not None and self._grows(key, "objects"):
                 holders[site.parent].append(key)
                 settled.add(key)
-            elif self._grows(key, "own", "length"):
+            elif self._grows(key, "own", "length") and not self._is_reshuffled(site, ancestors):
                 holders[key].append(key)
                 if site.role is Role.NODE:
                     settled.add(key)
@@ -91,11 +93,16 @@ class Series:
             yield from self._growth(key, members, piling_up)
         yield from self._unexplained()
 
+    def _is_reshuffled(self, site: Totals, ancestors: list[int]) -> bool:
+        """A graph behind another can gain nodes that were merely reached by another way before."""
+        graphs = [key for key in ancestors if self._latest(key).role is Role.NODE]
+        return site.role is Role.NODE and bool(graphs) and not self._grows(graphs[-1], "total")
+
     def _growing_sites(self) -> dict[int, Totals]:
         """Parents first. A closing snapshot may lack a site, so the one before it is looked at too."""
         recent = self.summaries[-2].sites | self.summaries[-1].sites
         changed = [k for k, site in recent.items() if any(_field(s, k) < site.total for s in self.summaries)]
-        growing = [key for key in changed if self._grows(key, "total", "length")]
+        growing = [key for key in changed if self._grows(key, "total", "length", "objects")]
         return {key: recent[key] for key in sorted(growing, key=lambda key: len(list(self._ancestors(recent[key]))))}
 
     def _latest(self, key: int) -> Totals:
@@ -147,8 +154,10 @@ class Series:
             return _field(summary, key, "length")
 
         points = self._points(summaries, size)
-        counting = test(self._points(summaries, count))
-        trend = test(points)
+        counts = self._points(summaries, count)
+        counting, trend = test(counts), test(points)
+        if counting and items and not trend and test is steady and counting.share < 0.75:
+            trend = by_count(points, counts, counting)
         if counting and not items and not is_graph:  # only the container itself grows, and by jumps
             gain = points[-1].value - points[counting.start].value
             trend = counting._replace(rate=gain / counting.steps, gain=gain)
@@ -172,7 +181,11 @@ class Series:
             tuple((int(point.step), int(point.value)) for point in points),
             passes[1] > passes[0],
             is_stray,
+            any(count(b) > count(a) and self._pass(a) == self._pass(b) for a, b in itertools.pairwise(summaries)),
         )
+
+    def _pass(self, summary: Summary) -> tuple[int, int]:
+        return summary.moment.window, summary.moment.loops[self.state.parent or self.loop].iterations
 
     def _unexplained(self) -> Iterator[Growth]:
         for meter, (least_rate, least_gain) in _LEAST_UNEXPLAINED.items():
@@ -181,7 +194,9 @@ class Series:
                 summaries.pop()  # its phase differs, and so may everything that the step leaves behind
             points = [Point(self.step(s), s.unexplained[meter], s.moment.window) for s in summaries]
             trend = steady(points) if points else None
-            if trend is None or trend.rate < least_rate or trend.gain < least_gain:
+            if (
+                trend is None or trend.rate < least_rate or trend.rate * trend.steps < least_gain
+            ):  # the gain may hold a jump
                 continue
             if is_unbroken(points, trend):
                 history = tuple((int(p.step), int(p.value - points[trend.start].value)) for p in points[trend.start :])
@@ -201,6 +216,22 @@ def find_growth(summaries: list[Summary]) -> list[Growth]:
             if growth.key not in best or rank > best[growth.key][0]:
                 best[growth.key] = rank, growth
     return sorted((growth for _, growth in best.values()), key=lambda growth: -growth.trend.gain)
+
+
+def per_pass(growth: Growth, loops: dict[int, LoopState]) -> Growth:
+    """One item for each pass of the loop belongs to the loop around it, even if that had too few snapshots."""
+    outer, steps = loops[growth.loop].parent, loops[growth.loop].steps_per_pass
+    if outer is None or growth.rises_within_pass or not 0.4 <= growth.items_per_step * steps <= 2.5:
+        return growth
+    scale = 1 / growth.items_per_step
+    return replace(
+        growth,
+        loop=outer,
+        trend=growth.trend._replace(rate=growth.trend.rate * scale),
+        items_per_step=1.0,
+        devices={device: round(rate * scale) for device, rate in growth.devices.items()},
+        history=tuple({int(step / scale): held for step, held in growth.history}.items()),
+    )
 
 
 def all_series(summaries: list[Summary]) -> list[Series]:

@@ -1,5 +1,7 @@
 """Tells apart the ways in which a holder that the program can reach keeps memory."""
 
+import weakref
+
 from unleak.diagnosis import advice
 from unleak.diagnosis.advice import Advice, Case
 from unleak.diagnosis.blame import Blame, Blamer
@@ -63,6 +65,8 @@ def _is_base(site: Site) -> bool:
 
 
 def _is_hook(obj: object) -> bool:
-    """Something to call. A module can be called too, but has `forward` and is data."""
+    """Something to call. Weak references, classes and modules with a `forward` can be called too, but are data."""
+    if issubclass(type(obj), (weakref.ref, type)):
+        return False
     members = [passive.class_namespace(base) for base in passive.bases(type(obj))]
     return any("__call__" in found for found in members) and not any("forward" in found for found in members)

@@ -65,6 +65,7 @@ class Summary:
     sites: dict[int, Totals]
     unexplained: dict[str, int] = field(default_factory=dict)  # what each meter shows beyond the sites
     limits: frozenset[str] = frozenset()
+    is_walked: bool = True  # or else it has only the meters
 
 
 class Snapshot:
@@ -75,7 +76,9 @@ class Snapshot:
         self.heap = readers.new_heap()
         readers.meet(young)
         self.heap.meet(young)
-        self.heap.walk([*roots, readers.roots()])
+        self._roots = [*roots, readers.roots()]
+        self._young = young
+        self.heap.walk(self._roots)
         self._programs_own = self.heap.mark()
         self.orphans = Orphans(self.heap, young)
         self.heap.walk([root] for root in self.orphans.roots())
@@ -84,6 +87,14 @@ class Snapshot:
     def libraries(self) -> LibraryIndex:
         walked = self.heap.ids_until(self._programs_own) | {id(sys.modules)}
         return LibraryIndex(library_namespaces(AUTHORS), walked)
+
+    def without(self, objects: list[object]) -> Heap:
+        """What the program's roots would reach if these held nothing."""
+        heap = self._readers.new_heap()
+        heap.meet(self._young)
+        heap.leave_out(objects)
+        heap.walk(self._roots)
+        return heap
 
     def from_library(self, obj: object) -> Heap | None:
         """A walk from the library that holds `obj`, if one does."""

@@ -30,13 +30,13 @@ class Store(NamedTuple):
 
 
 class Statement:
-    """A simple statement, or the header of a compound one."""
+    """The simple statements on one line, and the header of a compound one."""
 
-    def __init__(self, node: ast.stmt) -> None:
-        self.line = node.lineno
-        headers = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr | ast.withitem)]
-        self.parts = [node, *(part for header in headers for part in ast.walk(header))]
-        self.last_line = max(getattr(part, "end_lineno", 0) or 0 for part in self.parts[1:] or [node])
+    def __init__(self, nodes: list[ast.stmt]) -> None:
+        self.line = nodes[0].lineno
+        children = (child for node in nodes for child in ast.iter_child_nodes(node))
+        headers = [child for child in children if isinstance(child, ast.expr | ast.withitem)]
+        self.parts = [*reversed(nodes), *(part for header in headers for part in ast.walk(header))]
         self.calls = [part for part in self.parts if isinstance(part, ast.Call)]
         self.stores = [store for part in self.parts for store in _stores(part)]
 
@@ -45,22 +45,29 @@ class Statements:
     """The statements of any file, by line."""
 
     def __init__(self) -> None:
-        self._nodes: dict[str, dict[int, ast.stmt]] = {}
+        self._nodes: dict[str, dict[int, list[ast.stmt]]] = {}
         self._statements: dict[ast.stmt, Statement] = {}
 
     def at(self, file: str, line: int) -> Statement | None:
         if file not in self._nodes:
             self._nodes[file] = {}
             self._index(source.parse(file), self._nodes[file])
-        node = self._nodes[file].get(line)
-        if node is not None and node not in self._statements:
-            self._statements[node] = Statement(node)
-        return None if node is None else self._statements[node]
+        nodes = self._nodes[file].get(line)
+        if nodes and nodes[0] not in self._statements:
+            self._statements[nodes[0]] = Statement(nodes)
+        return self._statements[nodes[0]] if nodes else None
 
-    def _index(self, parent: ast.AST, nodes: dict[int, ast.stmt]) -> None:
+    def all_in(self, file: str) -> set[Statement]:
+        self.at(file, 0)
+        return {statement for line in self._nodes[file] if (statement := self.at(file, line))}
+
+    def _index(self, parent: ast.AST, nodes: dict[int, list[ast.stmt]]) -> None:
         for child in ast.iter_child_nodes(parent):
             if isinstance(child, ast.stmt):
-                nodes.update(dict.fromkeys(range(child.lineno, (child.end_lineno or child.lineno) + 1), child))
+                before = nodes.get(child.lineno, [])
+                together = before if before and before[0].lineno == child.lineno else []
+                together.append(child)
+                nodes.update(dict.fromkeys(range(child.lineno, (child.end_lineno or child.lineno) + 1), together))
             if not isinstance(child, ast.expr):
                 self._index(child, nodes)
 
@@ -94,6 +101,8 @@ def leaves(expression: ast.expr) -> list[ast.expr]:
     match expression:
         case ast.Tuple(elts=members) | ast.List(elts=members) | ast.Dict(values=members):
             return [leaf for part in members for leaf in leaves(part)]
+        case ast.IfExp(body=one, orelse=other):
+            return leaves(one) + leaves(other)
         case ast.Starred(value=inner):
             return leaves(inner)
         case ast.Call():  # perhaps a record that is built from its arguments

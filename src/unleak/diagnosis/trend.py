@@ -47,7 +47,8 @@ def steady(points: list[Point]) -> Trend | None:
     growing = _without_jump(intervals[min(1, last_rise) : last_rise + 1])
     counted = [interval for interval in growing if interval.exact]
     rate = _slope(counted if counted and all(interval.gain > 0 for interval in counted) else growing)
-    lump = min(gains)  # growth that comes in lumps may be late by one
+    negligible = 0.01 * statistics.median_high(gains)
+    lump = min(gain for gain in gains if gain > negligible)  # growth that comes in lumps may be late by one
     if rate <= 0 or rate * idle_steps > 1.25 * lump or _slows_down(growing, lump):
         return None
     return Trend(rate, start, points[-1].step - points[start].step, gain, len(gains) / (len(points) - 1))
@@ -108,3 +109,12 @@ def _slows_down(intervals: list[_Interval], lump: float) -> bool:
         if sum(i.gain for i in late) + lump < least * _slope(early) * sum(i.steps for i in late):
             return True
     return False
+
+
+def by_count(sizes: list[Point], counts: list[Point], counting: Trend) -> Trend | None:
+    """For items that come steadily but vary much in size. None if the latest are only shadows of the first."""
+    gain, items = (series[-1].value - series[counting.start].value for series in (sizes, counts))
+    pairs = zip(_intervals(sizes), _intervals(counts), strict=True)
+    latest = [(size.gain, count.gain) for size, count in pairs if count.gain > 0][-2:]
+    is_kept_up = all(size / count >= 0.05 * gain / items for size, count in latest)
+    return counting._replace(rate=counting.rate * gain / items, gain=gain) if gain > 0 and is_kept_up else None

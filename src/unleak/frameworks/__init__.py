@@ -30,11 +30,20 @@ def is_lazy() -> bool:
 
 
 def device_bytes() -> dict[str, int]:
-    return {device: n for reader in READERS if reader.is_loaded() for device, n in reader().device_bytes().items()}
+    return {device: nbytes for reader in _loaded() for device, nbytes in reader.device_bytes().items()}
 
 
 def device_room() -> dict[str, int]:
-    return {device: n for reader in READERS if reader.is_loaded() for device, n in reader().device_room().items()}
+    return {device: nbytes for reader in _loaded() for device, nbytes in reader.device_room().items()}
+
+
+def pooled_bytes() -> int:
+    return sum(reader.pooled_bytes() for reader in _loaded())
+
+
+def clear_caches() -> None:
+    for reader in _loaded():
+        reader.clear_caches()
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -48,14 +57,18 @@ def activity(module: str, code: CodeType) -> Activity | None:
 
 
 def clock() -> Callable[[], int] | None:
-    return next(filter(None, (reader().clock() for reader in READERS if reader.is_loaded())), None)
+    return next(filter(None, (reader.clock() for reader in _loaded())), None)
+
+
+def _loaded() -> list[Reader]:
+    return [reader() for reader in READERS if reader.is_loaded()]
 
 
 class Readers:
     """The readers of the frameworks that the program has imported, for the length of one snapshot."""
 
     def __init__(self) -> None:
-        self._readers = [reader() for reader in READERS if reader.is_loaded()]
+        self._readers = _loaded()
         self._heaps: list[Heap] = []
 
     @property

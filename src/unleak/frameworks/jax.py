@@ -153,3 +153,6 @@ class Jax(Reader):
             return []
         edges: list[Edge] = [(f"compiled at {site}", Compiled(site, found)) for site, found in by_site.items()]
         return [Root(Anchor.GLOBAL, "jax", edges, "jax")]
+
+    def clear_caches(self) -> None:
+        self.library.clear_caches()

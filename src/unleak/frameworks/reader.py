@@ -74,5 +74,12 @@ class Reader:
         """How much more its allocator could hand out on each accelerator that it uses."""
         return {}
 
+    def pooled_bytes(self) -> int:
+        """What is in use of a pool of its own, which malloc never sees shrink. This may be slow."""
+        return 0
+
+    def clear_caches(self) -> None:
+        """In a throw-away copy: drop its compiled code."""
+
     def leave(self, heap: Heap) -> None:
         """Undo the harm of a walk that ran in the program's own process."""

@@ -40,6 +40,14 @@ def read(frame: FrameType, slot: int, name: str) -> object:
     return next(iter(gc.get_referents(value)), UNBOUND) if type(value) is CellType else value
 
 
+def slots(frame: FrameType) -> tuple[int, int]:
+    """The address of a function's variables, and how many there are. None are known of an unknown layout."""
+    if not _KNOWN_LAYOUT or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return id(frame), 0
+    data = ctypes.c_size_t.from_address(id(frame) + _DATA_OFFSET).value
+    return data + 8 * _HEADER_WORDS, len(slot_names(frame.f_code))
+
+
 def variables(frame: FrameType) -> Iterator[tuple[str, object]]:
     """The bound variables of a function's frame. A module's frame has none: its variables are globals."""
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED:

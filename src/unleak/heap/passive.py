@@ -6,11 +6,13 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 _MANAGED_DICT = 1 << 4
+_IMMUTABLE = 1 << 8
 _generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(
     ("PyObject_GenericGetDict", ctypes.pythonapi)
 )
@@ -49,6 +51,10 @@ def instance_dict(obj: object) -> dict[str, Any]:
     return found
 
 
+def instance_dicts(objects: list[object]) -> list[dict[str, Any]]:
+    return list(map(_generic_dict, map(id, objects), itertools.repeat(None)))
+
+
 def attributes(obj: object) -> dict[str, Any]:
     return instance_dict(obj) if has_attributes(type(obj)) else {}
 
@@ -72,3 +78,9 @@ def collector_off() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def is_python_class(cls: type) -> bool:
+    """Whether a `class` statement made it, so that its instances hold nothing but their attributes."""
+    has_compiled_constructor = type(class_namespace(cls).get("__new__")) is BuiltinFunctionType
+    return not (flags(cls) & _IMMUTABLE or has_compiled_constructor)

@@ -5,11 +5,24 @@ import functools
 import gc
 import itertools
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from unleak.heap import frames, passive
-from unleak.heap.shape import GC_HEADER, INTERNAL, ITEM, KEY, Edge, Opaque, Role, Shape, named_edges, unnamed_edges
+from unleak.heap.shape import (
+    GC_HEADER,
+    INTERNAL,
+    ITEM,
+    KEY,
+    Bulk,
+    Column,
+    Edge,
+    Opaque,
+    Role,
+    Shape,
+    named_edges,
+    unnamed_edges,
+)
 
 LOCAL = "local "
 CAPTURED = "captures "
@@ -17,6 +30,7 @@ TEMPORARY = "<temporary>"
 _LONGEST_KEY = 30
 _FEW_ITEMS = 4
 _CACHE_TYPE: Any = type(functools.cache(id))
+_flat = itertools.chain.from_iterable
 
 
 class Text(Opaque):
@@ -42,7 +56,26 @@ class Collection(Shape):
     def edges(self, obj: Any) -> Iterable[Edge]:
         return zip(itertools.repeat(ITEM), list(self._base.__iter__(obj)))
 
+    def in_bulk(self, objects: list[Any]) -> Bulk | None:
+        if self._has_attributes:
+            return None
+        lengths = list(map(self._base.__len__, objects))
+        columns = [
+            Column(label, _flat(map(itertools.repeat, objects, lengths)), list(_flat(map(items, objects))))
+            for label, items in self._views()
+        ]
+        if any(len(column.targets) != sum(lengths) for column in columns):  # another thread has changed one
+            return None
+        return Bulk(sum(map(self._base.__sizeof__, objects)) + GC_HEADER * len(objects), sum(lengths), columns)
+
+    def _views(self) -> list[tuple[str, Callable[[Any], Iterable[object]]]]:
+        return [(ITEM, self._base.__iter__)]
+
     def spell(self, obj: Any, label: str, target: object) -> str:
+        fields = (passive.class_namespace(base).get("_fields") for base in passive.bases(type(obj)))
+        if label == ITEM and self._base is tuple and (names := next((f for f in fields if type(f) is tuple), ())):
+            named = zip(names, tuple.__iter__(obj), strict=False)
+            return next((f".{name}" for name, item in named if item is target and type(name) is str), label)
         if label == ITEM and self._base in (list, tuple) and self.length(obj) <= _FEW_ITEMS:
             return next((f"[{index}]" for index, (_, item) in enumerate(self.edges(obj)) if item is target), label)
         return super().spell(obj, label, target)
@@ -61,6 +94,9 @@ class Dictionary(Collection):
     def edges(self, obj: Any) -> Iterable[Edge]:
         values = zip(itertools.repeat(ITEM), list(dict.values(obj)))
         return itertools.chain(values, zip(itertools.repeat(KEY), list(dict.keys(obj))))
+
+    def _views(self) -> list[tuple[str, Callable[[Any], Iterable[object]]]]:
+        return [(ITEM, dict.values), (KEY, dict.keys)]
 
     def spell(self, obj: Any, label: str, target: object) -> str:
         if label == ITEM:

@@ -2,8 +2,10 @@
 
 import functools
 import gc
+import itertools
+import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from types import MemberDescriptorType
@@ -50,6 +52,23 @@ class Buffer(NamedTuple):
     borrowed: bool = False  # some other object may own these bytes
 
 
+class Column(NamedTuple):
+    """The edges of one label from many objects."""
+
+    label: str
+    sources: Iterable[object]
+    targets: list[object]
+
+
+class Bulk(NamedTuple):
+    """All that the walk needs from many objects of one class, read without a Python call for each."""
+
+    size: int
+    length: int
+    columns: list[Column]
+    namespaces: Sequence[object] = ()
+
+
 class Cure(NamedTuple):
     """Why an edge closes a cycle, and what to write instead. `{value}` stands for what the blamed line stores."""
 
@@ -85,6 +104,7 @@ class Shape:
         self.name = passive.class_name(cls)
         self._size = passive.basic_size(cls) + GC_HEADER
         self._has_attributes = passive.has_attributes(cls)
+        self._is_all_python = all(base is object or passive.is_python_class(base) for base in passive.bases(cls))
         self._slots = [
             (f".{name}", member)
             for base in passive.bases(cls)
@@ -103,7 +123,27 @@ class Shape:
                 yield label, slot.__get__(obj)
             except AttributeError:
                 continue
-        yield from unnamed_edges(obj)
+        if not self._is_all_python:
+            yield from unnamed_edges(obj)
+
+    def in_bulk(self, objects: list[Any]) -> Bulk | None:
+        """None if they must be read one by one. Here that is unless they all have the same attributes."""
+        if type(self) is not Shape or not self._is_all_python:
+            return None
+        try:
+            columns = [Column(label, objects, list(map(slot.__get__, objects))) for label, slot in self._slots]
+        except AttributeError:
+            return None
+        spaces = passive.instance_dicts(objects) if self._has_attributes else []
+        if spaces:
+            names, every_name = list(dict.keys(spaces[0])), list(itertools.chain.from_iterable(map(dict.keys, spaces)))
+            is_uniform = len(every_name) == len(names) * len(spaces) and set(map(dict.__len__, spaces)) == {len(names)}
+            if not (is_uniform and all(map(operator.is_, every_name, itertools.cycle(names)))):
+                return None
+            values = list(itertools.chain.from_iterable(map(dict.values, spaces)))
+            labels = (label for label, _ in named_edges(spaces[0]))
+            columns[:0] = [Column(label, objects, values[index :: len(names)]) for index, label in enumerate(labels)]
+        return Bulk(self._size * len(objects) + sum(map(dict.__sizeof__, filter(None, spaces))), 0, columns, spaces)
 
     def spell(self, obj: Any, label: str, target: object) -> str:
         """The edge as the program would write it, with the index or key that `label` leaves out."""

@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 from unleak.heap import passive
 from unleak.heap.authors import Author, Authors
@@ -18,6 +18,7 @@ from unleak.heap.shape import INTERNAL, LOAN, Buffer, Edge, Opaque, Role, Shape,
 _NUMBER_SIZES = {id(int): 32, id(float): 24, id(complex): 32, id(bool): 0, id(type(None)): 0}
 _SHORT_STRING = 1024
 _STRING_HEADER = 49
+_MANY, _BATCH = 64, 20_000
 
 
 @final
@@ -86,6 +87,10 @@ class Heap:
 
     def holder(self, obj: object) -> object:
         return self._holders.get(id(obj))
+
+    def leave_out(self, objects: Iterable[object]) -> None:
+        """Before a walk: it will not enter these."""
+        self._holders.update(dict.fromkeys(map(id, objects)))
 
     def mark(self) -> int:
         return len(self._holders)
@@ -182,9 +187,60 @@ class Heap:
             site, objects = self._queue.popleft()
             site.objects += objects
             found: _Found = {}
-            for obj in objects:
-                self._visit(site, obj, found, None)
+            for start in range(0, len(objects), _BATCH):
+                batch = objects[start : start + _BATCH]
+                if not self._visit_in_bulk(site, batch, found):
+                    for obj in batch:
+                        self._visit(site, obj, found, None)
             self._enqueue(site, found)
+
+    def _visit_in_bulk(self, site: Site, objects: list[object], found: _Found) -> bool:
+        """The same as `_visit` for each, where that would take long. They are of one class."""
+        shape = self.shape(objects[0])
+        is_many = len(objects) >= _MANY or (shape.role is Role.CONTAINER and shape.length(objects[0]) >= _MANY)
+        try:
+            bulk = shape.in_bulk(objects) if is_many else None
+        except RuntimeError:  # another thread has changed one
+            return False
+        if bulk is None or not self._holders.keys().isdisjoint(map(id, bulk.namespaces)):
+            return False
+        site.overhead += bulk.size
+        site.length += bulk.length
+        self._holders.update(zip(map(id, bulk.namespaces), objects, strict=False))
+        self._namespaces += bulk.namespaces
+        for label, sources, targets in bulk.columns:
+            classes = list(map(id, map(type, targets)))
+            is_uniform = bool(classes) and classes.count(classes[0]) == len(classes)
+            distinct = {classes[0]: targets[0]} if is_uniform else dict(zip(classes, targets, strict=True))
+            holders = list(sources) if distinct.keys() - _NUMBER_SIZES.keys() else []
+            for key, example in distinct.items():
+                if key in _NUMBER_SIZES:
+                    site.overhead += _NUMBER_SIZES[key] * classes.count(key)
+                elif len(distinct) == 1:
+                    self._follow_alike(site, label, example, holders, targets, found)
+                else:
+                    chosen = list(map(key.__eq__, classes))
+                    alike = (list(itertools.compress(column, chosen)) for column in (holders, targets))
+                    self._follow_alike(site, label, example, next(alike), next(alike), found)
+        return True
+
+    def _follow_alike(
+        self, site: Site, label: str, example: Any, sources: list[object], targets: list[Any], found: _Found
+    ) -> None:
+        shape = self.shape(example)
+        if type(example) is str and max(map(len, targets)) < _SHORT_STRING:
+            site.overhead += sum(map(len, targets)) + _STRING_HEADER * len(targets)
+        elif type(example) is str or issubclass(type(example), type) or shape.role is Role.NODE:
+            for source, target in zip(sources, targets, strict=True):
+                self._follow(site, source, [(label, target)], found, None)
+        else:
+            before = len(self._holders)
+            deque(map(self._holders.setdefault, map(id, targets), sources), maxlen=0)
+            if count := len(self._holders) - before:
+                if count < len(targets):
+                    by_id = dict(zip(map(id, targets), targets, strict=True))
+                    targets = [by_id[key] for key in itertools.islice(reversed(self._holders), count)][::-1]
+                found.setdefault((label, shape), []).extend(targets)
 
     def _claim_order(self, pairs: list[tuple[object, object]]) -> tuple[int, int]:
         """Graphs overlap. A collection of them claims first, then the newest, which reaches the most."""

@@ -52,7 +52,7 @@ def resolve(command: Sequence[str], environment: Mapping[str, str]) -> Program:
         elif interpreter:
             arguments[:1] = [*interpreter, path]
         elif name == "env" and (start := _command_of_env(arguments)):
-            environment.update(setting.split("=", 1) for setting in arguments[1:start])
+            environment.update(setting.partition("=")[::2] for setting in arguments[1:start])
             del arguments[:start]
         else:
             _check_linking(path, arguments[0])

@@ -13,11 +13,14 @@ from typing import Any
 
 from unleak import frameworks
 from unleak.diagnosis.assessment import Assessment
-from unleak.findings import Finding, Report, Verdict
+from unleak.diagnosis.growth import Growth
+from unleak.diagnosis.snapshot import Moment
+from unleak.findings import Finding, Report, Severity, Verdict
 from unleak.watcher import channel, copies
 from unleak.watcher.channel import SnapshotTaken, Status, Stream
 from unleak.watcher.children import Children
 from unleak.watcher.copies import FailedCopy, LostCopy, describe_failure
+from unleak.watcher.laboratory import NO_PROOF
 
 ENOUGH_STEPS = 12
 
@@ -37,6 +40,7 @@ class Analyst:
         self._children.ours.append(os.getpid())
         self._status = Status()
         self._failures: deque[str] = deque(maxlen=3)
+        self._unproved = ""  # why the latest proof that failed did so
         self._judged = self._lost = 0
         self._is_hurried = False
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -70,6 +74,8 @@ class Analyst:
         elif report.verdict is Verdict.CLEAN and self._status.has_failed:
             reason = "Nothing had grown when unleak stopped watching, but the rest of the run was not seen."
             report = replace(report, verdict=Verdict.INCONCLUSIVE, reason=reason)
+        if self._unproved and any(f.severity is not Severity.NOTE and not f.proof for f in report.findings):
+            limits = (*limits, f"No proof could be made: {self._unproved}.")
         if (collected := self._status.collected) and collected.cycles:
             report = replace(report, steps_left=None)
         return replace(
@@ -131,10 +137,13 @@ class Analyst:
             self._on_leak(finding)
 
     def _judge(self, taken: SnapshotTaken, stream: Stream) -> None:
+        has_laboratory = self._assessment.may_want_proofs(taken.nest)
         with contextlib.suppress(OSError):  # if it has died, the next read says so
-            stream.send(None)
+            stream.send(has_laboratory)
         summary = self._receive(taken, stream)
         growths = self._assessment.add(summary)
+        if not summary.is_walked:
+            return
         stream.send((growths, self._assessment.wants_notes(summary.moment)))
         drafts, notes = self._receive(taken, stream)
         self._assessment.noted(summary.moment, notes)
@@ -143,6 +152,21 @@ class Analyst:
                 self._failures.append(draft)
             elif draft is not None:
                 self._assessment.explained(summary.moment, growth, draft)
+        moment = summary.moment
+        self._have_proved(taken, stream, moment, self._assessment.to_prove(moment) if has_laboratory else [])
+
+    def _have_proved(self, taken: SnapshotTaken, stream: Stream, moment: Moment, growths: list[Growth]) -> None:
+        """A failure here leaves the findings as they are, without their proofs."""
+        try:
+            stream.send(growths)
+            proofs = copies.receive(stream, taken.pid, is_hurried=lambda: self._is_hurried, may_sleep=True)
+        except (LostCopy, FailedCopy, OSError):
+            proofs = [NO_PROOF] * len(growths)
+        for growth, proof in zip(growths, proofs, strict=True):
+            if isinstance(proof, str):
+                self._unproved = proof
+            elif proof is not None:
+                self._assessment.proved(moment, growth, proof)
 
     def _receive(self, taken: SnapshotTaken, stream: Stream) -> Any:
         return copies.receive(stream, taken.pid, is_hurried=lambda: self._is_hurried)

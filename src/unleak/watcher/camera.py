@@ -10,16 +10,22 @@ from types import FrameType
 from unleak import frameworks
 from unleak.diagnosis.explain import Draft, Evidence, Explainer
 from unleak.diagnosis.growth import Growth
-from unleak.diagnosis.snapshot import Snapshot
+from unleak.diagnosis.proof import Proof, Prover
+from unleak.diagnosis.snapshot import Snapshot, Summary
 from unleak.frameworks.reader import Activity
 from unleak.heap import frames, passive
 from unleak.heap.roots import Root, program_roots
+from unleak.heap.shape import HOST
 from unleak.heap.young import Marker
 from unleak.watcher import copies, fork, meters
 from unleak.watcher.channel import Line, SnapshotTaken, Stream, stream_pair
 from unleak.watcher.copies import FailedCopy, describe_failure
+from unleak.watcher.laboratory import Laboratory
 
 _MOST_WAITING = 24
+_MOST_BLOCKS, _MOST_BLOCKS_WHILE_PAUSED = 100_000_000, 10_000_000  # an object is one to three blocks
+_LIBRARY_BLOCKS = 3_000_000  # about what the frameworks' own objects take, which are not walked
+_BYTES_PER_BLOCK = 150  # that a walk takes, with the pages that it makes a copy duplicate
 
 
 class Camera:
@@ -57,7 +63,7 @@ class Camera:
                 finally:
                     os._exit(0)
             self._waiting.append(copy and copy.pid)
-            self._line.send(SnapshotTaken(copy and copy.pid), theirs.fileno())
+            self._line.send(SnapshotTaken(copy and copy.pid, evidence.moment.nest), theirs.fileno())
             if copy is None:
                 theirs.close()
                 with passive.collector_off():
@@ -74,14 +80,20 @@ class Camera:
 def roots(copied: dict[int, FrameType] | None, subjects: Sequence[Root]) -> Iterator[list[Root]]:
     """`copied` has the innermost frame of each thread, in a copy. Elsewhere the other threads go on running."""
     if copied:
-        return program_roots(frameworks.AUTHORS, list(copied.values()), [], subjects)
+        threads = sorted(copied, key=lambda thread: thread != threading.get_ident())  # the loop's own names first
+        return program_roots(frameworks.AUTHORS, [copied[thread] for thread in threads], [], subjects)
     return program_roots(frameworks.AUTHORS, [sys._getframe(1)], _other_threads(), subjects)
 
 
 def _converse(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, FrameType] | None) -> None:
     readings = meters.readings(in_copy=copied is not None)
+    wants_laboratory = stream.receive()  # our turn
+    if limit := _too_large(evidence.moment.free_memory[HOST], copied is not None):
+        stream.send(Summary(evidence.moment, {}, readings, frozenset([limit]), is_walked=False))
+        return
+    laboratory = Laboratory(copied) if copied and wants_laboratory else None
     young = marker.younger(alone=copied is not None)
-    stream.receive()  # our turn
+    since_laboratory = Marker()
     readers = frameworks.Readers()
     try:
         with readers.reading(forked=copied is not None):
@@ -91,12 +103,38 @@ def _converse(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[i
             growths, wants_notes = stream.receive()
             drafts = [_explain(explainer, growth) for growth in growths]
             stream.send((drafts, explainer.notes() if wants_notes else []))
+            growths = stream.receive()
+            proofs: list[Proof | str | None] = [None if copied else "the process could not be forked"] * len(growths)
+            if laboratory:
+                prover = Prover(snapshot, explainer, since_laboratory, laboratory.run)
+                proofs = [_prove(prover, growth) for growth in growths]
+                laboratory.close()
+            stream.send(proofs)
             if copied:
                 os._exit(0)  # before anything is freed: a walked graph may be too deep for that
     except Exception as error:
         if frameworks.AUTHORS.program_frames(error):
             raise
         stream.send(FailedCopy(describe_failure(error)))
+
+
+def _too_large(free_memory: int, is_copy: bool) -> str:
+    """Why the heap must not be walked, if it must not."""
+    blocks, most = sys.getallocatedblocks(), _MOST_BLOCKS if is_copy else _MOST_BLOCKS_WHILE_PAUSED
+    if blocks > most:
+        return f"Python's heap has over {most:,} blocks, too many to walk, so only the meters were read."
+    if (blocks - _LIBRARY_BLOCKS) * _BYTES_PER_BLOCK > free_memory:
+        return "There was too little free memory to walk Python's heap, so only the meters were read."
+    return ""
+
+
+def _prove(prover: Prover, growth: Growth) -> Proof | str | None:
+    try:
+        return prover.prove(growth)
+    except FailedCopy as error:
+        return str(error)
+    except Exception as error:
+        return describe_failure(error)
 
 
 def _explain(explainer: Explainer, growth: Growth) -> Draft | str | None:

@@ -1,7 +1,7 @@
 """What the agent, its snapshots and the analyst say to each other.
 
 The agent sends datagrams, and never waits. Each snapshot gets a stream of its own, on which it waits for its turn,
-sends its summary, learns what has grown, and explains that.
+sends its summary, learns what has grown, explains that, and proves what is asked of it.
 """
 
 import os
@@ -43,6 +43,7 @@ class SnapshotTaken:
     """Comes with the descriptor of the snapshot's stream."""
 
     pid: int | None  # None if it is being read in the program's own process
+    nest: int
 
 
 class Stream:

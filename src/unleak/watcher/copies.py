@@ -36,9 +36,16 @@ def describe_failure(error: BaseException) -> str:
 
 
 def receive(
-    stream: Stream, pid: int | None, seconds: float = _DEADLINE_SECONDS, is_hurried: Callable[[], bool] = bool
+    stream: Stream,
+    pid: int | None,
+    seconds: float = _DEADLINE_SECONDS,
+    is_hurried: Callable[[], bool] = bool,
+    may_sleep: bool = False,
 ) -> Any:
-    """A copy can wait for ever on a lock that another thread held, and then uses no processor time."""
+    """A copy can wait for ever on a lock that another thread held, and then uses no processor time.
+
+    One that `may_sleep` is itself waiting for a copy, and has only the deadline.
+    """
     deadline, used = time.monotonic() + seconds, -1.0
     poller = select.poll()
     poller.register(stream.connection, select.POLLIN)
@@ -50,7 +57,7 @@ def receive(
                 is_stuck = used == before and copy.status() in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE)
             except psutil.Error:
                 raise LostCopy from None
-            if is_stuck or time.monotonic() > deadline or is_hurried():
+            if (is_stuck and not may_sleep) or time.monotonic() > deadline or is_hurried():
                 raise LostCopy
     try:
         message = stream.receive()

@@ -13,6 +13,7 @@ import gc
 import itertools
 import operator
 import os
+import resource
 import signal
 import sys
 from collections.abc import Callable
@@ -97,11 +98,11 @@ class _Forker:
 def isolate(keep: int) -> None:
     """In the copy: let go of the program's files, and be the first to go when memory or the parent does."""
     null = os.open(os.devnull, os.O_RDWR)
-    for standard in {0, 1, 2} - {keep}:
-        os.dup2(null, standard)
-    os.closerange(3, keep)
-    os.closerange(max(keep + 1, 3), os.sysconf("SC_OPEN_MAX"))
+    # Closing them would free their numbers for our own use, and a file object that is freed writes to its number.
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {keep}:
+        os.dup2(null, descriptor)
     die_with_parent()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
     sys.setrecursionlimit(sys.getrecursionlimit() + 200)

@@ -48,7 +48,7 @@ class Meters:
 
     def allocated(self) -> int:
         """Bytes that malloc has handed out. It is exact where resident memory drifts, but only glibc tells."""
-        return _allocated() if _mallinfo else self.resident
+        return allocated() if _mallinfo else self.resident
 
     def in_use(self) -> int:
         """Allocated bytes on the host and on every device."""
@@ -57,15 +57,16 @@ class Meters:
 
 def readings(in_copy: bool) -> dict[str, int]:
     """The meters for a snapshot. A copy has not touched the program's files, so only its own pages compare."""
-    found = {ALLOCATED: _allocated()} if _mallinfo else {}
+    found = {ALLOCATED: allocated()} if _mallinfo else {}
     if in_copy:
         memory = psutil.Process().memory_info()
         found[RESIDENT] = memory.rss - memory.shared
     return found
 
 
-def _allocated() -> int:
-    assert _mallinfo
+def allocated() -> int:
+    if not _mallinfo:
+        raise OSError("this C library does not tell how much memory is allocated")
     info = _mallinfo()
     return int(info.uordblks + info.hblkhd)
 

@@ -13,7 +13,7 @@ from unleak.watcher.meters import Meters
 
 _FIRST, _GAP, _BURST = 2, 3, 4  # four snapshots, three steps apart, fit into a loop of a dozen steps
 _LATER = (20, 32, 46, 67)
-_BACKOFF = 2
+_BACKOFF, _LIGHT_BACKOFF = 2, 5
 _ENOUGH_STEPS = 67
 BURST_STEPS = _FIRST + _GAP * (_BURST - 1)
 
@@ -66,18 +66,13 @@ class Pacer:
         is_first_pass = all(outer.iterations == 0 for outer in loop.lineage() if outer is not loop)
         has_news = loop.seen - loop.last_snapshot >= (1 if is_outer else 2)
         is_long = loop.snapshots >= 3 or (loop.parent is None and is_outer and loop.seen >= 2)
-        if is_first_pass and has_news and is_long and self.photograph(loop, closing=True):
+        if is_first_pass and loop.this_pass > 1 and has_news and is_long and self.photograph(loop, closing=True):
             loop.due = max(loop.due, loop.seen + _GAP)
 
     def is_idle(self, loop: Loop) -> bool:
         """Whether the loop neither computes nor allocates, like one that reads options or fills a small list."""
         is_lazy = loop.parent is None and loop.span.header != loop.span.end and frameworks.is_lazy()
-        if (
-            loop.is_marked
-            or _work(loop.first, loop.latest)
-            or math.inf > loop.shortest_period >= _IDLE_PERIOD
-            or is_lazy
-        ):
+        if is_lazy or not _is_light(loop):
             return False
         return len(loop.levels) < 2 or loop.levels[-1] - loop.levels[-2] < _IDLE_BYTES * (loop.seen // 3 + 1)
 
@@ -100,7 +95,7 @@ class Pacer:
         if len(levels) < 4 or not loop.snapshots:
             return
         if min(levels[1] - levels[0], levels[2] - levels[1], levels[3] - levels[2]) >= _RISE:
-            if not loop.is_rising and not loop.burst and loop.restarts < _MOST_RESTARTS:
+            if not loop.is_rising and not loop.burst and loop.restarts < _MOST_RESTARTS and not _is_light(loop):
                 loop.due, loop.burst = max(loop.seen, loop.last_snapshot + _GAP), _BURST - 1
                 loop.restarts += 1
             loop.is_rising = True
@@ -114,6 +109,8 @@ class Pacer:
         elif not is_worthwhile:
             self._subject.report_idle(loop)
         sparse = next((step for step in _LATER if step >= loop.seen + _GAP), loop.seen * _BACKOFF)
+        if loop.snapshots and _is_light(loop):
+            sparse = loop.seen * _LIGHT_BACKOFF
         is_dense = loop.burst and (loop.snapshots or loop.seen < BURST_STEPS)
         loop.due = loop.seen + _GAP if is_dense else sparse
 
@@ -154,6 +151,11 @@ class Pacer:
                 self.photograph(loop, closing=False)
             loop.nest.is_judged = True
             self._subject.close()
+
+
+def _is_light(loop: Loop) -> bool:
+    """Quick steps that use no framework, such as those that read a data set."""
+    return not (loop.is_marked or _work(loop.first, loop.latest) or math.inf > loop.shortest_period >= _IDLE_PERIOD)
 
 
 def _work(before: Progress | None, after: Progress | None) -> int:

@@ -22,6 +22,7 @@ from unleak.watcher.codes import Code, is_resumable
 from unleak.watcher.host import Host
 from unleak.watcher.loops import Loop, LoopTree, Nest, Progress
 from unleak.watcher.pacer import BURST_STEPS, UNBEARABLE, Pacer
+from unleak.watcher.spans import Span
 
 _EVENT_SECONDS = 1.2e-6  # one callback, with the slowing of the code around it
 _CALLBACK_SECONDS = 0.4e-6  # the least that it can be
@@ -229,6 +230,7 @@ class FrameTracer:
         "_activity",
         "_caller",
         "_code",
+        "_last_ticked",
         "_lines",
         "_loops",
         "_number",
@@ -249,6 +251,7 @@ class FrameTracer:
         self._loops: list[Loop] = []  # those that it is inside and that have ticked, innermost last
         self._ticked = False
         self._activity = thread.activity()
+        self._last_ticked: Span | None = None  # the loop that ticked last: its work is that of the loops around it too
 
     def resume(self) -> "FrameTracer":
         self._caller = self._thread.line
@@ -295,13 +298,18 @@ class FrameTracer:
 
     def _jumped_back(self, frame: FrameType, number: int, tree: LoopTree) -> None:
         thread = self._thread
-        if self._lines is None and not tree.chosen:  # most of a library's loops are mere bookkeeping
+        is_bookkeeping = False  # as most of a library's loops are
+        if self._lines is None and not tree.chosen:
             before, self._activity = self._activity, thread.activity()
-            if before == self._activity:
+            is_bookkeeping = before == self._activity
+            if is_bookkeeping and self._last_ticked is None:
                 return
         span = self._code.repeated_by(self._number, number)
         if span is None:
             return
+        if is_bookkeeping and not (self._last_ticked and span.header < self._last_ticked.header <= span.end):
+            return
+        self._last_ticked = span
         while self._loops and self._loops[-1].span.header > span.header:
             self._leave()
         if not self._loops or self._loops[-1].span is not span:

@@ -110,6 +110,10 @@ class DrJit(Reader):
     def meet(self, young: list[object]) -> None:
         self._custom_operations = [obj for obj in young if issubclass(type(obj), self.library.CustomOp)]
 
+    def pooled_bytes(self) -> int:
+        variables = self.tables.variables.values() if self.tables else ()
+        return sum(found.nbytes for found in variables if isinstance(found, Stored) and not found.is_mapped)
+
     def shape(self, cls: type) -> Shape | None:
         if issubclass(cls, self.library.ArrayBase):
             return Array(cls, self)

@@ -83,7 +83,8 @@ class NodeInternals:
         if not self._hook_lists or not (address := self.address(node)):
             return
         for offset, vtable in self._hook_lists:
-            for entry in range(word(address + offset), word(address + offset + WORD), WORD):
+            index = (address + offset) // WORD - 1
+            for entry in range(_MEMORY[index], _MEMORY[index + 1], WORD):
                 if word(hook := word(entry)) == vtable:
                     yield passive.at(word(hook + WORD))
 

@@ -1,0 +1,32 @@
+"""Puts the result of a proof into its finding."""
+
+from dataclasses import replace
+
+from unleak.diagnosis import advice
+from unleak.diagnosis.proof import Proof
+from unleak.findings import Finding
+
+_LITTLE = 0.5
+
+
+def with_proof(finding: Finding, proof: Proof, step: int) -> Finding:
+    from unleak.render.words import size  # rich takes a while to import, and the program should start first
+
+    freed = max(proof.freed, 0)
+    text = f"{proof.action} in a copy of the process, at step {step:,}, freed "
+    if proof.other_holders:
+        others = " and ".join(f"`{holder.name}`" for holder in proof.other_holders)
+        text += f"only {size(freed)}. Letting go of {others} too freed {size(proof.freed_with_others)}."
+    elif freed < _LITTLE * proof.expected:
+        text += f"only {size(freed)} of {size(proof.expected)}. Something that unleak cannot see holds the rest."
+    else:
+        text += f"{size(freed)}."
+    proved = max(freed, proof.freed_with_others)
+    finding = replace(finding, proof=text, proved_bytes=proved, proved_step=step, other_holders=proof.other_holders)
+    if (holder := proof.hidden_holder) and not finding.known_leak:
+        blame = holder.blame or finding.blame
+        explanation, fix = advice.hidden_holder(holder.name, holder.chain[-1].object)
+        finding = replace(
+            finding, explanation=explanation, fix=fix, blame=blame, chain=holder.chain + finding.chain[1:]
+        )
+    return finding
