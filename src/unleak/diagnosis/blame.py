@@ -235,7 +235,7 @@ class Blamer:
 
     def _unseen_store(self, name: str) -> Blame | None:
         """The only line in the program's files that adds to a container of this name, if no window saw it run."""
-        seen = {run.statement for run in self._runs}
+        seen = {run.statement for run in self._runs if run.repeats}
         found = [
             (file, statement, store)
             for file in {run.code.co_filename for run in self._runs}

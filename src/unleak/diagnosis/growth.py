@@ -221,7 +221,7 @@ def find_growth(summaries: list[Summary]) -> list[Growth]:
 def per_pass(growth: Growth, loops: dict[int, LoopState]) -> Growth:
     """One item for each pass of the loop belongs to the loop around it, even if that had too few snapshots."""
     outer, steps = loops[growth.loop].parent, loops[growth.loop].steps_per_pass
-    if outer is None or growth.rises_within_pass or not 0.4 <= growth.items_per_step * steps <= 2.5:
+    if outer is None or growth.rises_within_pass or not 0.25 <= growth.items_per_step * steps <= 4:  # a mere estimate
         return growth
     scale = 1 / growth.items_per_step
     return replace(
