@@ -177,7 +177,9 @@ PATTERNS = {
 @pytest.fixture(autouse=True, scope="module")
 def small_heap():
     """Collections then skip what the imports made."""
-    unleak.collect()
+    if any("this PyTorch version" in reason for reason in unleak.collect().left):
+        assert torch.__version__ < "2.13", "the probe has failed on a version where it must work"
+        pytest.skip("collect() frees nothing on this version of PyTorch")
     gc.freeze()
     yield
     gc.unfreeze()
@@ -302,7 +304,7 @@ def test_distributed_data_parallel(tmp_path):
 
 @needs_llvm
 def test_drjit_keeps_the_graph_that_it_will_run():
-    import drjit as dr
+    dr = pytest.importorskip("drjit")
 
     x = dr.llvm.ad.TensorXf([1.0, 2.0])
     dr.enable_grad(x)

@@ -42,7 +42,7 @@ class PyTorch(Reader):
         if issubclass(cls, torch.nn.Module):
             return Module(cls)
         if cls is torch._C._autograd.SavedTensor:
-            return SavedTensor(cls)
+            return SavedTensor(cls, self._internals)
         if is_node_class(cls, torch):
             return Node(cls, torch, self._internals)
         return None

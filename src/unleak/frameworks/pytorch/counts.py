@@ -15,6 +15,7 @@ from unleak.frameworks.pytorch.internals import (
     checked_words,
     in_place_function,
     probing,
+    saved_address,
     word,
 )
 from unleak.heap import passive
@@ -28,13 +29,9 @@ def count_at(address: int) -> int:
     return ctypes.c_uint32.from_address(address + WORD).value
 
 
-def _saved_address(saved: object) -> int:
-    return word(id(saved) + object.__basicsize__)
-
-
 def owns_its_tensor(saved: object) -> bool:
     """A SavedTensor that came from a node is a mere handle, and pybind11 leaves its holder empty."""
-    return word(id(saved) + object.__basicsize__ + WORD) == _saved_address(saved)
+    return word(id(saved) + object.__basicsize__ + WORD) == saved_address(saved)
 
 
 class NodeCounts(NodeInternals):
@@ -43,7 +40,11 @@ class NodeCounts(NodeInternals):
         self.is_reliable = False
         self._packing: tuple[int, int, int, int] | None = None  # offsets of the node, hooks and pack hook; a vtable
         self._slices: tuple[int, int, int] | None = None  # offsets of the inner node and of edges; an edge's size
-        for probe in (self._probe_counts, self._probe_packing, self._probe_slices):
+        # Each probe relies on those before it, and would otherwise read at random.
+        if self.reads_contexts:
+            with probing(torch):
+                self._probe_counts(torch)
+        for probe in (self._probe_packing, self._probe_slices) if self.is_reliable else ():
             with probing(torch):
                 probe(torch)
 
@@ -52,9 +53,9 @@ class NodeCounts(NodeInternals):
         if self._packing is None:
             return None, 0
         node_offset, hooks_offset, pack_offset, vtable = self._packing
-        hooks = word(_saved_address(saved) + hooks_offset)
+        hooks = word(saved_address(saved) + hooks_offset)
         pack = word(hooks + pack_offset) if hooks and word(hooks) == vtable else 0
-        return passive.at(pack) if pack else None, word(_saved_address(saved) + node_offset)
+        return passive.at(pack) if pack else None, word(saved_address(saved) + node_offset)
 
     def inner_references(self, copy_slices: object) -> Iterator[int]:
         """The address of the node that a CopySlices wraps or, if it alone owns that, of that node's children."""
@@ -81,7 +82,7 @@ class NodeCounts(NodeInternals):
             del product, result
             changes = [after - before for before, after in zip(alone, shared, strict=True)]
             observed.append((alone[1:], changes, held - sys.getrefcount(node), count_at(self.address(node))))
-        self.is_reliable = self.reads_contexts and observed == 2 * [((1, 2), [1, 2, 2], 1, 1)]
+        self.is_reliable = observed == 2 * [((1, 2), [1, 2, 2], 1, 1)]
 
     def _probe_packing(self, torch: Any) -> None:
         def pack(tensor: object) -> None:
@@ -92,7 +93,7 @@ class NodeCounts(NodeInternals):
         before = count_at(address)
         with torch.autograd.graph.saved_tensors_hooks(pack, print):
             result = source.sin()
-        words = checked_words(_saved_address(result.grad_fn._raw_saved_self), _SAVED_WORDS)
+        words = checked_words(saved_address(result.grad_fn._raw_saved_self), _SAVED_WORDS)
         blocks = [checked_words(value, 4) for value in words]
         index = [id(pack) in block for block in blocks].index(True)
         if count_at(address) == before + 2:  # the edge, and the saved tensor

@@ -7,7 +7,7 @@ instead of crashing. Where a probe does not behave as expected, that part is not
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from unleak.heap import passive
@@ -17,6 +17,11 @@ NODE_WORDS = 48
 
 
 _MEMORY = ctypes.cast(WORD, ctypes.POINTER(ctypes.c_size_t))  # ctypes will not index from a null pointer
+
+
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
 
 
 def word(address: int) -> int:
@@ -35,6 +40,11 @@ def checked_words(address: int, count: int) -> list[int]:
     finally:
         os.close(source)
         os.close(sink)
+
+
+def saved_address(saved: object) -> int:
+    """Of the C++ object behind a SavedTensor."""
+    return word(id(saved) + object.__basicsize__)
 
 
 @contextlib.contextmanager
@@ -67,6 +77,12 @@ class NodeInternals:
         with probing(torch):
             self._probe_hooks(torch)
             self._probe_context(torch)
+        self.shows_packed = hasattr(torch._C._autograd.SavedTensor, "data")
+        self._wrap: Callable[[Any], object] | None = None
+        self._undefined = 0  # the address that stands for no tensor
+        if not self.shows_packed:
+            with probing(torch):
+                self._probe_saved(torch)
 
     @property
     def reads_hooks(self) -> bool:
@@ -87,6 +103,25 @@ class NodeInternals:
             for entry in range(_MEMORY[index], _MEMORY[index + 1], WORD):
                 if word(hook := word(entry)) == vtable:
                     yield passive.at(word(hook + WORD))
+
+    def saved_data(self, saved: Any) -> object:
+        """Without unpacking it, which would run hooks or recompute a checkpoint."""
+        if self.shows_packed:
+            return saved.data
+        if self._wrap is None or (address := word(saved_address(saved))) == self._undefined:
+            return None
+        return self._wrap(_capsule(address, None, None))
+
+    def _probe_saved(self, torch: Any) -> None:
+        """Where PyTorch does not show a saved tensor, it is still the first thing in its SavedTensor."""
+        source = torch.ones(1, requires_grad=True, device="cpu", dtype=torch.float32) + 1
+        node = torch.nn.functional.layer_norm(source, (1,)).grad_fn  # it has saved no weight
+        first, missing = (
+            checked_words(saved_address(saved), 1) for saved in (node._raw_saved_input, node._raw_saved_weight)
+        )
+        if first == [source._cdata]:
+            (self._undefined,) = missing
+            self._wrap = torch._C._wrap_tensor_impl
 
     def _probe_hooks(self, torch: Any) -> None:
         result = torch.ones((), requires_grad=True, device="cpu") + 1

@@ -45,10 +45,9 @@ def is_node_class(cls: type, torch: Any) -> bool:
     return passive.module_name(cls) == "builtins" and "next_functions" in members and "_sequence_nr" in members
 
 
-def saved_edges(label: str, saved: Any) -> Iterator[Edge]:
-    """What a SavedTensor holds. Unpacking it instead would run hooks, or recompute a checkpoint."""
-    yield label, saved.data
-    if (hook := saved.unpack_hook) is not None:
+def _saved_edges(label: str, saved: Any, internals: NodeInternals) -> Iterator[Edge]:
+    yield label, internals.saved_data(saved)
+    if internals.shows_packed and (hook := saved.unpack_hook) is not None:
         yield "unpack hook", hook
 
 
@@ -84,7 +83,7 @@ class Node(Shape):
                 continue
             for one in saved if type(saved) is tuple else (saved,):
                 if one is not None:
-                    yield from saved_edges(label, one)
+                    yield from _saved_edges(label, one, self._internals)
         for hooks in self._internals.hook_dicts(obj):
             yield "hooks", hooks
         if self._is_custom:
@@ -109,7 +108,7 @@ class Node(Shape):
         return False
 
     def hides_memory(self, obj: Any) -> bool:
-        return self.name in ("CppFunction", "CopySlices")
+        return self.name in ("CppFunction", "CopySlices") or not self._internals.shows_packed
 
     def cure(self, obj: Any, label: str) -> Cure | None:
         if label.startswith(SAVED):
@@ -123,5 +122,9 @@ class Node(Shape):
 class SavedTensor(Shape):
     """A saved tensor outside any node, as a non-reentrant checkpoint keeps its inputs."""
 
+    def __init__(self, cls: type, internals: NodeInternals) -> None:
+        super().__init__(cls)
+        self._internals = internals
+
     def edges(self, obj: Any) -> Iterable[Edge]:
-        return saved_edges(SAVED + "tensor", obj)
+        return _saved_edges(SAVED + "tensor", obj, self._internals)
