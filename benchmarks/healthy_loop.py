@@ -1,28 +1,55 @@
-"""A training loop that does not leak. It prints the loop's time, its longest step and the peak resident memory."""
+"""A loop that does not leak: python healthy_loop.py KIND STEPS [BALLAST_MB]. It prints its own measurements."""
 
 import json
-import resource
 import sys
 import time
 
+import psutil
 import torch
 from torch import nn
 
-steps = int(sys.argv[1])
+kind, steps, *ballast_mb = sys.argv[1], *map(int, sys.argv[2:])
+ballast = torch.ones(sum(ballast_mb) * 250_000)
 torch.manual_seed(0)
 torch.set_num_threads(1)
 model = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+weight = torch.ones(4, requires_grad=True)
 
-longest = 0.0
-start = previous = time.perf_counter()
-for _ in range(steps):
+
+def training():
     loss = model(torch.randn(64, 128)).square().mean()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    now = time.perf_counter()
-    longest, previous = max(longest, now - previous), now
 
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-print(json.dumps({"seconds": previous - start, "longest": longest, "peak": peak}))
+
+def tiny():
+    return (weight * 2).sum()
+
+
+def move(position, speed):
+    return position + 0.01 * speed, speed - 0.01 * position
+
+
+def python():
+    state = 1.0, 0.0
+    for _ in range(5_000):
+        state = move(*state)
+    return tiny()
+
+
+def memory():
+    """The resident bytes of this process and of its parent, which may be unleak's supervisor."""
+    return [process.memory_info().rss for process in (psutil.Process(), psutil.Process().parent())]
+
+
+step, longest, early = globals()[kind], 0.0, None
+start = previous = time.perf_counter()
+for number in range(steps):
+    step()
+    if number == steps // 10:
+        early = memory()
+    now = time.perf_counter()
+    longest, previous = max(longest, now - previous) if number else 0.0, now
+print(json.dumps({"seconds": previous - start, "longest": longest, "early": early, "late": memory()}))

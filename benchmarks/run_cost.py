@@ -1,12 +1,12 @@
-"""What `unleak run` costs, beside plain Python and memray in one interleaved run.
+"""What `unleak run` costs, beside plain Python, memray and scalene in one interleaved run.
 
-python benchmarks/run_cost.py [--steps N] [--rounds N] [PROGRAM...]
-
-With programs, it gives the seconds that `unleak run` adds to each. Without, it times a healthy loop.
+python benchmarks/run_cost.py [--seconds N] [--rounds N] [--only PART...]
+python benchmarks/run_cost.py --programs FILE...    the seconds added to each, and how much of its leak is proved
 """
 
 import argparse
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -15,49 +15,104 @@ import tempfile
 import time
 from pathlib import Path
 
-LOOP = Path(__file__).with_name("healthy_loop.py")
-UNLEAK = ["-m", "unleak", "run"]
+HERE = Path(__file__).parent
+FOLDER = tempfile.TemporaryDirectory()
+REPORT = Path(FOLDER.name, "report.json")
+TOOLS = {
+    "python": [],
+    "unleak": ["-m", "unleak", "run", "--json", REPORT],
+    "memray": ["-m", "memray", "run", "-qf", "-o", f"{FOLDER.name}/memray"],
+    "scalene": ["-m", "scalene", "run", "-o", f"{FOLDER.name}/scalene.json"],
+}
 
 
-def run(*arguments):
+def run(tool, program, *arguments):
+    """Its output, its seconds, and the peak resident bytes of its largest process."""
+    command = [sys.executable, *TOOLS[tool], program, *(["---"] if tool == "scalene" else []), *arguments]
     started = time.perf_counter()
-    output = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True).stdout
-    return output, time.perf_counter() - started
+    with subprocess.Popen(map(str, command), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        output, usage = process.stdout.read(), os.wait4(process.pid, 0)[2]
+    return output, time.perf_counter() - started, usage.ru_maxrss * 1024
 
 
-def time_loop(steps, rounds):
-    with tempfile.TemporaryDirectory() as folder:
-        tools = {"python": [], "unleak": UNLEAK, "memray": ["-m", "memray", "run", "-qf", "-o", f"{folder}/out"]}
-        results = {name: [] for name in tools}
-        for _ in range(rounds):
-            for name in random.sample(list(tools), len(tools)):
-                results[name].append(json.loads(run(*tools[name], LOOP, steps)[0]))
-    plain = [result["seconds"] for result in results["python"]]
-    print(f"{steps:,} steps of {1e3 * statistics.median(plain) / steps:.2f} ms, median of {rounds} rounds")
-    for name, runs in results.items():
+def loop(tool, *arguments):
+    lines = run(tool, HERE / "healthy_loop.py", *arguments)[0].splitlines()
+    return json.loads(next(line for line in lines if line.startswith("{")))
+
+
+def in_turns(rounds, tools, *arguments):
+    results = {tool: [] for tool in tools}
+    for _ in range(rounds):
+        for tool in random.sample(list(tools), len(tools)):
+            results[tool].append(loop(tool, *arguments))
+    return results
+
+
+def slowdown(kind, seconds, rounds):
+    steps = round(2_000 * seconds / loop("python", kind, 2_000)["seconds"])
+    results = in_turns(rounds, TOOLS, kind, steps)
+    plain = [result["seconds"] for result in results.pop("python")]
+    print(f"{kind}: {steps:,} steps, which alone take {', '.join(f'{each:.1f}' for each in plain)} s")
+    for tool, runs in results.items():
         ratios = [result["seconds"] / base for result, base in zip(runs, plain, strict=True)]
-        longest, peak = (statistics.median(result[key] for result in runs) for key in ("longest", "peak"))
-        spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
-        details = f"longest step {1e3 * longest:.0f} ms  peak {peak / 1e6:.0f} MB"
-        print(f"{name:8} {statistics.median(ratios):.3f}x {spread}  {details}")
+        print(f"  {tool:8} {statistics.median(ratios):.3f}x ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
-def time_programs(programs, rounds):
-    added = []
-    for program in programs:
-        added.append(statistics.median(run(*UNLEAK, program)[1] - run(program)[1] for _ in range(rounds)))
-        print(f"{program.name:40} {added[-1]:+.2f} s", flush=True)
-    print(f"median {statistics.median(added):+.2f} s, most {max(added):+.2f} s")
+def pause(options):
+    print("longest step with 1 GB resident")
+    for tool, runs in in_turns(options.rounds, ["python", "unleak"], "training", 2_000, 700).items():
+        print(f"  {tool:8} {[round(1e3 * result['longest']) for result in runs]} ms")
 
+
+def heap(options):
+    """The loop gets four snapshots, which are walked one after the other."""
+    for objects in (1_000_000, 10_000_000):
+        plain, watched = (run(tool, HERE / "large_heap.py", objects, objects // 10) for tool in ("python", "unleak"))
+        (finding,) = json.loads(REPORT.read_text())["findings"]
+        added, walks = watched[1] - plain[1], len(finding["history"])
+        print(f"{objects:,} objects: {added:.1f} s added in all, {added / walks:.1f} s for each of {walks} snapshots,")
+        print(f"  which takes {(watched[2] - plain[2]) / 1e6:.0f} MB more than the program's {plain[2] / 1e6:.0f} MB")
+
+
+def million(options):
+    result = loop("unleak", "tiny", 1_000_000)
+    program, supervisor = ((late - early) / 1e6 for early, late in zip(result["early"], result["late"], strict=True))
+    print(f"from step 100,000 to 1,000,000: program {program:+.1f} MB, supervisor {supervisor:+.1f} MB")
+    print(f"  the report has {REPORT.stat().st_size:,} bytes")
+
+
+def programs(files, rounds):
+    added, proved = [], []
+    for file in files:
+        added.append(statistics.median(run("unleak", file)[1] - run("python", file)[1] for _ in range(rounds)))
+        share = ""
+        for finding in [f for f in json.loads(REPORT.read_text())["findings"] if f["severity"] != "note"][:1]:
+            held = dict(finding["history"]).get(finding["proved_step"])
+            proved.append(finding["proved_bytes"] / held if held else 0)
+            share = f"{proved[-1]:.0%} proved"
+        print(f"{file.name:40} {added[-1]:+.2f} s  {share}", flush=True)
+    print(f"median {statistics.median(added):+.2f} s, most {max(added):+.2f} s, {sum(a > 2 for a in added)} over 2 s")
+    print(f"{sum(share >= 0.8 for share in proved)} of {len(proved)} leaks proved to 80% of their size")
+
+
+PARTS = {
+    "training": lambda options: slowdown("training", options.seconds, options.rounds),
+    "python": lambda options: slowdown("python", options.seconds, options.rounds),
+    "pause": pause,
+    "heap": heap,
+    "million": million,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--steps", type=int, default=20_000)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("programs", nargs="*", type=Path)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--programs", nargs="+", type=Path)
     options = parser.parse_args()
     random.seed(0)
     if options.programs:
-        time_programs(options.programs, options.rounds)
+        programs(options.programs, options.rounds)
     else:
-        time_loop(options.steps, options.rounds)
+        for part in options.only:
+            PARTS[part](options)

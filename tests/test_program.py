@@ -230,6 +230,18 @@ signal.raise_signal({int(number)})
     assert not any(member.is_running() for member in family)
 
 
+def test_an_ignored_signal_stays_ignored_until_the_program_wants_it(workspace):
+    source = """
+        import signal, time
+        print(signal.signal(signal.SIGHUP, lambda *_: exit(5)) is signal.SIG_IGN, flush=True)
+        time.sleep(100)
+    """
+    process = workspace.start("nohup", sys.executable, "-m", "unleak", "run", workspace.write(source))
+    assert process.stdout.readline() == "True\n"
+    process.send_signal(signal.SIGHUP)
+    assert workspace.finish(process).status == 5
+
+
 def test_a_leak_is_announced_while_the_program_runs(workspace):
     process = workspace.start_run(workspace.write(LEAK.format(steps=60) + "input()", prelude=TORCH))
     line = process.stderr.readline()

@@ -9,12 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from unleak import accepted
-from unleak.cli import outputs, ranks
+from unleak.cli import outputs
 from unleak.cli.errors import UsageError
 from unleak.cli.signals import Relay
 from unleak.cli.supervisor import Job, Supervisor
 from unleak.findings import Finding
-from unleak.watcher import spans
 
 SUMMARY = "run a Python program, and report what leaks in it"
 USAGE = "unleak run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
@@ -42,6 +41,8 @@ def execute(options: argparse.Namespace) -> int:
         supervisor = Supervisor(job, relay)
         status = destination.deliver(supervisor.run(_announce))
     if status and not (supervisor.status or supervisor.was_stopped):
+        from unleak.cli import ranks
+
         ranks.wait_for_others()
     return supervisor.status or status
 
@@ -82,6 +83,8 @@ def _check_module(name: str) -> None:
 
 
 def _parse_loop(text: str, script: str) -> tuple[str, int]:
+    from unleak.watcher import spans
+
     file, _, line = text.rpartition(":")
     if not file or not line.isdecimal():
         raise UsageError(f"--loop takes FILE:LINE, such as train.py:42, not {text}")

@@ -27,16 +27,20 @@ class Relay:
     def __init__(self) -> None:
         self.deliver: Callable[[int], None] = lambda number: None  # gets the signals that only we were sent
         self.notice: Callable[[int], None] = lambda number: None  # gets every signal
-        # One that is ignored, as under nohup, stays so, and the program inherits that.
-        self._numbers = [number for number in _RELAYED if signal.getsignal(number) is not signal.SIG_IGN]
         self._echoes, sink = os.pipe()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _RELAYED)
         self._witness = os.fork()
         if self._witness == 0:
             self._echo(sink)
         os.close(sink)
-        self._previous = {number: signal.signal(number, self._on_signal) for number in self._numbers}
+        # One that is ignored, as under nohup, stays so for now, and the program inherits that.
+        heeded = [number for number in _RELAYED if signal.getsignal(number) is not signal.SIG_IGN]
+        self._previous = {number: signal.signal(number, self._on_signal) for number in heeded}
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def take_ignored(self) -> None:
+        """Once the program has started. It may set a handler of its own for those."""
+        self._previous |= {n: signal.signal(n, self._on_signal) for n in _RELAYED if n not in self._previous}
 
     def close(self) -> None:
         for number, handler in self._previous.items():
@@ -50,7 +54,7 @@ class Relay:
             die_with_parent()
             os.closerange(0, sink)
             while True:
-                os.write(sink, bytes([signal.sigwait(self._numbers)]))
+                os.write(sink, bytes([signal.sigwait(_RELAYED)]))
         finally:
             os._exit(0)
 

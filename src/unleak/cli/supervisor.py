@@ -10,13 +10,15 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import unleak.watcher
 from unleak.cli.signals import Relay, describe_ending
-from unleak.diagnosis.advice import NATIVE_COMMAND
 from unleak.findings import Finding, Report
 from unleak.watcher import channel
-from unleak.watcher.analyst import Analyst
+
+if TYPE_CHECKING:
+    from unleak.watcher.analyst import Analyst
 
 _BOOT = Path(unleak.watcher.__file__).with_name("boot")
 _GRACE_SECONDS = 10.0
@@ -48,6 +50,11 @@ class Supervisor:
         line = channel.line_pair()
         program = self._launch(line[1].fileno())
         self._relay.deliver = program.send_signal
+        self._relay.take_ignored()
+        # These load while the program starts.
+        from unleak.diagnosis.advice import NATIVE_COMMAND
+        from unleak.watcher.analyst import Analyst
+
         analyst = Analyst(line, program.pid, self._job.accepted, on_leak)
         analyst.start()
         status = program.wait()
@@ -71,7 +78,7 @@ class Supervisor:
             [sys.executable, *_python_options(), *self._job.command], env=environment, close_fds=False
         )
 
-    def _stop(self, analyst: Analyst, program: "subprocess.Popen[bytes]") -> None:
+    def _stop(self, analyst: "Analyst", program: "subprocess.Popen[bytes]") -> None:
         self.was_stopped = True
         analyst.tell(channel.STOP)
         for delay, insist in ((_GRACE_SECONDS, program.terminate), (2 * _GRACE_SECONDS, program.kill)):

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, ClassVar
@@ -24,7 +25,7 @@ from unleak.watcher.threads import Thread, Threads
 from unleak.watcher.tracer import ThreadTracer
 
 _OTHER_TRACER = "A debugger or a coverage tool traces the program, so unleak could not follow its steps meanwhile."
-_GLANCE_SECONDS = 0.02
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.1  # between two looks, each of which takes the GIL from the program
 _THREAD_CREDIT = 4.0  # seconds of tracing after which new threads start untraced
 
 
@@ -116,9 +117,11 @@ class Agent(Host):
         return thread.tracer.callback(frame, event, argument)
 
     def _keep_watch(self) -> None:
+        started, pause = time.monotonic(), _FIRST_PAUSE
         try:
-            while not self._alarm.acquire(timeout=_GLANCE_SECONDS) and self.is_running:
+            while not self._alarm.acquire(timeout=pause) and self.is_running:
                 self._look(self._threads.all())
+                pause = min(max((time.monotonic() - started) / 500, _FIRST_PAUSE), _LONGEST_PAUSE)
         except Exception as error:
             self.failed(error)
         finally:
