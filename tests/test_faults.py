@@ -30,7 +30,7 @@ def unusual():
     nested = [torch.nested.nested_tensor(parts, layout=layout) for layout in (torch.jagged, torch.strided)]
     return torch.eye(9).to_sparse(), torch.eye(9).to_sparse_csr(), torch.zeros(10**9, device="meta"), nested, batch()[0].clone().as_subclass(Sub)
 """
-BREAK = "import sys\nif fork := sys.modules.get('unleak.watcher.fork'):\n    import time, unleak.watcher.camera as camera\n    {}\n"
+BREAK = "import sys\nif fork := sys.modules.get('unleak.watcher.fork'):\n    import time, unleak.watcher.darkroom as darkroom\n    {}\n"
 
 # What the program does first, what it stores, and then the verdict and the words that must be among the limits.
 FAULTS = {
@@ -58,7 +58,7 @@ FAULTS = {
         "hung or died",
     ),
     "a copy that crashes": (
-        BREAK.format("camera.Snapshot = lambda *_: __import__('ctypes').string_at(0)"),
+        BREAK.format("darkroom.Snapshot = lambda *_: __import__('ctypes').string_at(0)"),
         "loss",
         "inconclusive",
         "hung or died",
@@ -69,8 +69,8 @@ FAULTS = {
         "leak",
         "No proof",
     ),
-    "a heap past the limit": (BREAK.format("camera._MOST_BLOCKS = 1000"), "loss", "growth", "only the meters"),
-    "a healthy heap past the limit": (BREAK.format("camera._MOST_BLOCKS = 1000"), "1", "clean", "only the meters"),
+    "a heap past the limit": (BREAK.format("darkroom._MOST_BLOCKS = 1000"), "loss", "growth", "only the meters"),
+    "a healthy heap past the limit": (BREAK.format("darkroom._MOST_BLOCKS = 1000"), "1", "clean", "only the meters"),
 }
 
 

@@ -241,3 +241,10 @@ def test_a_ring_buffer_of_graphs_blames_the_store_and_knows_that_backward_began(
     )
     assert outcome.finding["blame"]["source"].startswith("items[position] =") and ".value" in outcome.path
     assert outcome.finding["fix"] == "Store `value.detach()`.", outcome.stderr
+
+
+def test_a_later_window_does_not_spoil_an_explanation(workspace):
+    outcome = workspace.diagnose(
+        "total = 0\nfor n in range(6000):\n    loss = model(batch()).mean()\n    loss.backward()\n    total += loss"
+    )
+    assert outcome.finding["fix"] == "Add `loss.item()`.", outcome.stderr

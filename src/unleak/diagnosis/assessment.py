@@ -40,7 +40,7 @@ class _Nest:
     summaries: list[Summary] = field(default_factory=list)
     growths: list[Growth] = field(default_factory=list)
     drafts: dict[int, Draft] = field(default_factory=dict)
-    explained_at: dict[int, float] = field(default_factory=dict)  # the gain at the time
+    explained_at: dict[int, tuple[float, Moment]] = field(default_factory=dict)  # with the gain at the time
     proofs: dict[int, tuple[Proof, Counter[int]]] = field(default_factory=dict)  # with each loop's step then
     tried_at: dict[int, float] = field(default_factory=dict)  # the gain at the latest attempt at a proof
     announced: dict[int, Finding] = field(default_factory=dict)
@@ -114,8 +114,8 @@ class Assessment:
 
     def explained(self, moment: Moment, growth: Growth, draft: Draft) -> None:
         nest = self._nests[moment.nest]
-        nest.drafts[growth.key] = replace(draft, runs_backward=moment.runs_backward)
-        nest.explained_at[growth.key] = growth.trend.gain
+        nest.drafts[growth.key] = draft
+        nest.explained_at[growth.key] = growth.trend.gain, moment
 
     def may_want_proofs(self, nest: int) -> bool:
         """Whether the next snapshot of the nest could show growth, and so must keep an untouched copy ready."""
@@ -272,16 +272,17 @@ def _attributed(nest: _Nest) -> list[Growth]:
 
 
 def _needs_explaining(nest: _Nest, growth: Growth) -> bool:
-    """Once, and again when it has grown tenfold or had no line: a larger sample may show more."""
+    """Once, and again when more is known: it has grown tenfold, or doubled and had no line, or was seen better."""
     if growth.is_stray and any(draft.absorbs_strays for draft in nest.drafts.values()):
         return False
-    draft = nest.drafts.get(growth.key)
-    if draft is None:
+    if growth.key not in nest.explained_at:
         return True
-    if nest.moment.runs_backward and not draft.runs_backward:  # as after the warm-up of a replay buffer
-        return True
-    factor = 10 if draft.finding.blame or growth.key == NATIVE else 2
-    return growth.trend.gain >= factor * nest.explained_at.get(growth.key, 0)
+    (gain, then), now = nest.explained_at[growth.key], nest.moment
+    has_line = nest.drafts[growth.key].finding.blame or growth.key == NATIVE
+    if has_line and not now.is_well_traced:
+        return False
+    is_seen_better = now.is_well_traced > then.is_well_traced or now.runs_backward > then.runs_backward
+    return is_seen_better or growth.trend.gain >= (10 if has_line else 2) * gain
 
 
 def _matters(nest: _Nest, main: _Nest, growth: Growth, finding: Finding) -> bool:

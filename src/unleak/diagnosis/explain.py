@@ -37,7 +37,6 @@ class Draft:
     room: int | None = None  # how many items the holder takes before it drops old ones
     hides_memory: bool = False  # what only the meters show is probably its
     absorbs_strays: bool = False  # and so is all that piles up outside the program's reach
-    runs_backward: bool = True  # as far as had been seen when it was written
 
 
 @dataclass(frozen=True)

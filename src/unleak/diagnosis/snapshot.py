@@ -42,6 +42,7 @@ class Moment:
     runs_backward: bool = True
     in_worker_thread: bool = False
     free_memory: dict[str, int] = field(default_factory=dict)  # on each device
+    is_well_traced: bool = True  # the window has seen enough whole steps to tell how one leads to the next
     collections: int = 0  # by --collect, so far
 
 

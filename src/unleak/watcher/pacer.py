@@ -129,6 +129,7 @@ class Pacer:
             now.backwards > nest.start.backwards,
             threading.get_ident() != threading.main_thread().ident,
             {HOST: self._meters.free, **frameworks.device_room()},
+            len(loop.marks) == loop.marks.maxlen and not closing,
         )
         if not self._subject.photograph(loop, moment):
             loop.snapshots -= 1

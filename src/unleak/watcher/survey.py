@@ -17,7 +17,7 @@ from unleak.heap import passive
 from unleak.heap.authors import Author
 from unleak.heap.libraries import LibraryIndex
 from unleak.heap.roots import Root, frame_root, library_namespaces, module_namespaces
-from unleak.watcher import camera, copies
+from unleak.watcher import copies, darkroom
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ def ask(question: Callable[[Snapshot], T], subjects: Sequence[Root] = (), with_g
         readers = Readers()
         with readers.reading(forked=copied is not None):
             strays = _strays(readers) if with_garbage else []
-            snapshot = Snapshot(readers, strays, camera.roots(copied, subjects))
+            snapshot = Snapshot(readers, strays, darkroom.roots(copied, subjects))
             if copied:
                 copied_snapshots.append(snapshot)  # a walked graph may be too deep to free
             return question(snapshot)
@@ -39,7 +39,7 @@ def ask(question: Callable[[Snapshot], T], subjects: Sequence[Root] = (), with_g
     copied_snapshots: list[Snapshot] = []
     with contextlib.suppress(copies.LostCopy):
         return copies.compute(answer)
-    if camera.backward_is_running():
+    if darkroom.backward_is_running():
         raise RuntimeError("the process cannot be forked, and another thread is running backward. Try again")
     with passive.collector_off():
         return answer(None)
