@@ -146,3 +146,13 @@ def test_reading_in_bulk_finds_the_same_as_reading_one_by_one(seed, monkeypatch)
             return {key: site for key, site in site_totals(heap).items() if site.parent}
 
     assert walked(many=2) == walked(many=10**9)
+
+
+@pytest.mark.parametrize("generation", range(3))
+def test_a_collection_does_not_move_the_marker(generation):
+    marker = Marker()
+    young = [[] for _ in range(10)]
+    holder = [marker]  # younger than what it holds
+    del marker
+    gc.collect(generation)
+    assert {id(obj) for obj in young} <= set(map(id, holder[0].younger(alone=False)))

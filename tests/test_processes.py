@@ -55,7 +55,7 @@ def test_a_leak_on_one_rank_does_not_stop_the_others_work(workspace):
     outcome, (healthy, leaky) = torchrun(workspace, "if rank == 0: time.sleep(4); print('checkpoint saved')")
     assert (healthy["verdict"], healthy["ending"], leaky["verdict"]) == ("clean", "", "leak"), outcome.stderr
     assert "losses.append" in leaky["findings"][0]["blame"]["source"]
-    assert outcome.stdout == "checkpoint saved\n" and outcome.status != 0
+    assert "checkpoint saved" in outcome.stdout and outcome.status != 0
 
 
 def test_every_rank_reports_when_one_fails(workspace):

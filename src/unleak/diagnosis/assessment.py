@@ -259,7 +259,8 @@ def _attributed(nest: _Nest) -> list[Growth]:
     """The explained growths, with what only the meters show given to the one that probably holds it."""
     explained = [growth for growth in nest.growths if growth.key in nest.drafts]
     strays = [growth for growth in nest.growths if growth.is_stray]
-    if host := next((growth for growth in explained if nest.drafts[growth.key].absorbs_strays), None):
+    absorbers = (g for g in explained if nest.drafts[g.key].absorbs_strays or _took_with_it(nest, g, strays))
+    if host := next(absorbers, None):
         return [_plus(g, strays) if g is host else g for g in explained if not g.is_stray]
     native = [growth for growth in strays if growth.key == NATIVE]
     visible = [growth for growth in explained if growth.key != NATIVE]
@@ -269,6 +270,17 @@ def _attributed(nest: _Nest) -> list[Growth]:
         growth.trend.gain for growth in visible
     )
     return visible if is_overhead else explained
+
+
+def _took_with_it(nest: _Nest, growth: Growth, strays: list[Growth]) -> bool:
+    """Whether cutting this holder also freed what seemed to have none."""
+    if growth.is_stray or not strays or growth.key not in nest.proofs:
+        return False
+    proof, stray_rate = nest.proofs[growth.key][0], sum(stray.trend.rate for stray in strays)
+    return (
+        stray_rate >= 0.5 * growth.trend.rate
+        and proof.freed / proof.expected >= 1 + 0.6 * stray_rate / growth.trend.rate
+    )
 
 
 def _needs_explaining(nest: _Nest, growth: Growth) -> bool:

@@ -221,7 +221,8 @@ def find_growth(summaries: list[Summary]) -> list[Growth]:
 def per_pass(growth: Growth, loops: dict[int, LoopState]) -> Growth:
     """One item for each pass of the loop belongs to the loop around it, even if that had too few snapshots."""
     outer, steps = loops[growth.loop].parent, loops[growth.loop].steps_per_pass
-    if outer is None or growth.rises_within_pass or not 0.25 <= growth.items_per_step * steps <= 4:  # a mere estimate
+    is_about_one = growth.items_per_step < 0.5 and 0.25 <= growth.items_per_step * steps <= 4  # steps are estimates
+    if outer is None or growth.rises_within_pass or not is_about_one:
         return growth
     scale = 1 / growth.items_per_step
     return replace(

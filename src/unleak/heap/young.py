@@ -7,6 +7,7 @@ lists at that moment. Listing every object instead would make a forked copy dupl
 import ctypes
 import gc
 import sys
+from collections.abc import Callable
 
 from unleak.heap import passive
 from unleak.heap.shape import GC_HEADER
@@ -14,6 +15,9 @@ from unleak.heap.shape import GC_HEADER
 _GENERATION_SIZE = 24  # a list head, a threshold and a count
 _LARGE_IMPORT = 15  # modules
 _KNOWN_LAYOUT = sys.version_info < (3, 14) and ctypes.sizeof(ctypes.c_void_p) == 8
+_retain, _release = (
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi)) for name in ("Py_IncRef", "Py_DecRef")
+)
 
 
 class Marker:
@@ -22,6 +26,11 @@ class Marker:
     def __init__(self) -> None:
         self._tracked: list[None] = []
         self._modules = len(sys.modules)
+        # A collection moves to the end of its list whatever only other young objects hold.
+        _retain(self._tracked)
+
+    def __del__(self, release: Callable[[object], None] = _release) -> None:  # a default: globals go first at exit
+        release(self._tracked)
 
     @property
     def is_swamped(self) -> bool:

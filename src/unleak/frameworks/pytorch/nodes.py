@@ -93,7 +93,10 @@ class Node(Shape):
         return NODE_BYTES
 
     def birth(self, obj: Any) -> int | None:
-        number: int = self._base._sequence_nr(obj)
+        try:
+            number: int = self._base._sequence_nr(obj)
+        except RuntimeError:  # in older versions a `ctx` can outlive its node
+            return None
         return None if number == _NEVER else number
 
     def operation(self, obj: Any) -> Operation:

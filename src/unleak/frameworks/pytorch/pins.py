@@ -45,7 +45,7 @@ def pin_deep_graphs(nodes: list[Any]) -> set[int]:
         if id(node) in heights:
             pending.pop()
             continue
-        children = [child for child, _ in node.next_functions if child is not None]
+        children = _children(node)
         if unmeasured := [child for child in children if id(child) not in heights]:
             pending += unmeasured
             continue
@@ -56,3 +56,10 @@ def pin_deep_graphs(nodes: list[Any]) -> set[int]:
             if PIN_KEY not in node.metadata:
                 node.metadata[PIN_KEY] = Pin(tuple(below))
     return pinned
+
+
+def _children(node: Any) -> list[Any]:
+    try:
+        return [child for child, _ in node.next_functions if child is not None]
+    except RuntimeError:  # in older versions a `ctx` can outlive its node
+        return []
