@@ -47,7 +47,7 @@ class Case:
         assert finding["other_holders"] == [], outcome.stderr
         if self.kind != "native-growth":
             held = dict(finding["history"]).get(finding["proved_step"])
-            assert held and finding["proved_bytes"] >= 0.6 * held - 1_000, outcome.stderr
+            assert held and finding["proved_bytes"] >= 0.6 * held - 2_000, outcome.stderr
 
     def check_twin(self, workspace):
         outcome = workspace.diagnose(self.variant(fixed=True), prelude=self.prelude)

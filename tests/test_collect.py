@@ -211,7 +211,7 @@ def held_by_torchscript(output):
             super().__init__()
             self.value = torch.zeros(1)
 
-    box = torch.jit.script(Box())
+    box = torch.jit._script.script(Box())
     box.value = output
     return lambda: box.value
 
@@ -240,7 +240,7 @@ def held_by_an_inner_node(output):
 
 
 def held_by_a_script_list(output):
-    items = torch.jit.script([output])
+    items = torch.jit._script.script([output])
     return lambda: items[0]
 
 

@@ -160,7 +160,7 @@ CASES = [
             def forward(self, x):
                 self.memory = torch.tanh(self.mix(x) + self.memory)
                 return self.memory.sum()
-        stream = torch.jit.script(Stream())  ## stream = torch.jit.script(Stream().requires_grad_(False))
+        stream = torch.jit._script.script(Stream())  ## stream = torch.jit._script.script(Stream().requires_grad_(False))
         for step in range(40):
             stream(batch())
         """,
@@ -503,6 +503,6 @@ def test_state_that_outlives_backward_gets_a_note(workspace):
     assert "4.0 MB" in note["explanation"] and "unleak.autograd.Function" in note["fix"]
 
 
-@pytest.mark.parametrize("apply", ["gate", "torch.jit.script(gate)", "Gate.apply"])
+@pytest.mark.parametrize("apply", ["gate", "torch.jit._script.script(gate)", "Gate.apply"])
 def test_graphs_that_release_get_no_note(workspace, apply):
     assert workspace.diagnose(SPENT.format(base="unleak.autograd.Function", apply=apply)).report["findings"] == []

@@ -248,3 +248,20 @@ def test_a_later_window_does_not_spoil_an_explanation(workspace):
         "total = 0\nfor n in range(6000):\n    loss = model(batch()).mean()\n    loss.backward()\n    total += loss"
     )
     assert outcome.finding["fix"] == "Add `loss.item()`.", outcome.stderr
+
+
+@pytest.mark.parametrize(("statement", "verdict"), [("pass", "leak"), ("area.close()", "clean")])
+def test_resident_memory_outside_malloc(workspace, statement, verdict):
+    outcome = workspace.diagnose(
+        f"""
+        import mmap
+        areas = []
+        for n in range(60):
+            model(batch())
+            area = mmap.mmap(-1, 2_000_000, mmap.MAP_PRIVATE)
+            area.write(bytes(2_000_000))
+            areas.append(area)
+            {statement}
+        """
+    )
+    assert outcome.verdict == verdict, outcome.stderr

@@ -155,7 +155,9 @@ class Assessment:
                 enough_steps = 40 if growth.outlives_loop else 500
                 is_urgent = steps_left([finding], self.free_memory)[0] <= 4 * growth.trend.steps
                 is_certain = growth.trend.steps >= enough_steps or is_urgent
-                if finding.severity is Severity.LEAK and is_certain and growth.key not in nest.announced:
+                if growth.key in nest.announced:
+                    nest.announced[growth.key] = finding  # for its latest words
+                elif finding.severity is Severity.LEAK and is_certain:
                     if _cause(finding) not in map(_cause, nest.announced.values()):
                         fresh.append(finding)
                     nest.announced[growth.key] = finding

@@ -94,9 +94,12 @@ class Series:
         yield from self._unexplained()
 
     def _is_reshuffled(self, site: Totals, ancestors: list[int]) -> bool:
-        """A graph behind another can gain nodes that were merely reached by another way before."""
+        """A graph behind another can gain nodes that were reached by another way before, or gain one for each of
+        many holders. Neither is a chain of steps."""
         graphs = [key for key in ancestors if self._latest(key).role is Role.NODE]
-        return site.role is Role.NODE and bool(graphs) and not self._grows(graphs[-1], "total")
+        if site.role is not Role.NODE or not graphs:
+            return False
+        return site.objects < ENOUGH_RISES * self._latest(ancestors[0]).objects or not self._grows(graphs[-1], "total")
 
     def _growing_sites(self) -> dict[int, Totals]:
         """Parents first. A closing snapshot may lack a site, so the one before it is looked at too."""

@@ -7,6 +7,7 @@ from unleak.diagnosis.proof import Proof
 from unleak.findings import Finding
 
 _LITTLE = 0.5
+_ALLOCATORS_SLACK = 4_000  # bytes that they keep at hand
 
 
 def with_proof(finding: Finding, proof: Proof, step: int) -> Finding:
@@ -17,7 +18,7 @@ def with_proof(finding: Finding, proof: Proof, step: int) -> Finding:
     if proof.other_holders:
         others = " and ".join(f"`{holder.name}`" for holder in proof.other_holders)
         text += f"only {size(freed)}. Letting go of {others} too freed {size(proof.freed_with_others)}."
-    elif freed < _LITTLE * proof.expected:
+    elif freed < _LITTLE * proof.expected - _ALLOCATORS_SLACK:
         text += f"only {size(freed)} of {size(proof.expected)}. Something that unleak cannot see holds the rest."
     else:
         text += f"{size(freed)}."

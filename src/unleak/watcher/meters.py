@@ -60,7 +60,8 @@ def readings(in_copy: bool) -> dict[str, int]:
     found = {ALLOCATED: allocated()} if _mallinfo else {}
     if in_copy:
         memory = psutil.Process().memory_info()
-        found[RESIDENT] = memory.rss - memory.shared
+        spare = _mallinfo().fordblks if _mallinfo else 0  # malloc's holes, which come and go and have no holder
+        found[RESIDENT] = memory.rss - memory.shared - spare
     return found
 
 
