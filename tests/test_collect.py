@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 import threading
 import weakref
 
@@ -459,3 +460,18 @@ def test_the_collect_flag_keeps_a_job_flat_and_still_names_the_cause(workspace):
     assert outcome.finding["bytes_per_step"] == pytest.approx(3_000_000, rel=0.1)
     assert outcome.report["collected"]["bytes"] > 250_000_000
     assert "--collect freed" in outcome.stderr
+
+
+def test_a_collection_under_a_profiler_keeps_nothing():
+    array = np.ones(3)
+    holder, reference = [array], weakref.ref(array)
+    del array
+    gc.disable()
+    sys.setprofile(lambda *_: None)
+    try:
+        unleak.collect()
+        del holder
+        assert reference() is None
+    finally:
+        sys.setprofile(None)
+        gc.enable()

@@ -60,7 +60,9 @@ class Census:
         classes = list(map(type, everything))
         distinct = dict(zip(map(id, classes), classes, strict=True))
         wanted = {key for key, cls in distinct.items() if self._ownership.sort(cls) in (Sort.TENSOR, Sort.NODE)}
-        return [obj for obj, key in zip(everything, map(id, classes), strict=True) if key in wanted]
+        seeds = [obj for obj, key in zip(everything, map(id, classes), strict=True) if key in wanted]
+        everything.clear()  # it has this very frame, if a profiler or another thread has looked at the stack
+        return seeds
 
     def _explore(self, seeds: list[object]) -> dict[int, "_Ids"]:
         references = {}

@@ -18,6 +18,7 @@ from unleak.heap.walk import Heap
 
 _SMALLEST_SITE = 100
 _MOST_SITES = 20_000
+_MOST_STRAYS = 20_000
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,26 @@ class Snapshot:
         self._young = young
         self.heap.walk(self._roots)
         self._programs_own = self.heap.mark()
-        self.orphans = Orphans(self.heap, young)
+        self.orphans = Orphans(self.heap, self._without_libraries_own(young))
         self.heap.walk([root] for root in self.orphans.roots())
 
     @functools.cached_property
     def libraries(self) -> LibraryIndex:
         walked = self.heap.ids_until(self._programs_own) | {id(sys.modules)}
         return LibraryIndex(library_namespaces(AUTHORS), walked)
+
+    def _without_libraries_own(self, young: list[object]) -> list[object]:
+        """A full collection can shuffle most of the libraries' old objects in among the young ones.
+
+        Sorting those would take many seconds. What a library holds of the program's still shows, by its arrays.
+        """
+        strays = [obj for obj in young if obj not in self.heap]
+        if len(strays) < _MOST_STRAYS:
+            return strays
+        reached = self.libraries.ids
+        classes = {id(cls): cls for cls in map(type, strays)}
+        known = {key for key, cls in classes.items() if self._readers.shape(cls)}
+        return [obj for obj in strays if id(obj) not in reached or id(type(obj)) in known]
 
     def without(self, objects: list[object]) -> Heap:
         """What the program's roots would reach if these held nothing."""

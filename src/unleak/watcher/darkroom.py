@@ -65,6 +65,8 @@ def develop(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int
         if frameworks.AUTHORS.program_frames(error):
             raise
         stream.send(FailedCopy(describe_failure(error)))
+    finally:
+        young.clear()  # it may have this very frame
 
 
 def _too_large(free_memory: int, is_copy: bool) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -15,8 +14,7 @@ from unleak.findings import Holder
 from unleak.frameworks import AUTHORS, Readers
 from unleak.heap import passive
 from unleak.heap.authors import Author
-from unleak.heap.libraries import LibraryIndex
-from unleak.heap.roots import Root, frame_root, library_namespaces, module_namespaces
+from unleak.heap.roots import Root, frame_root
 from unleak.watcher import copies, darkroom
 
 T = TypeVar("T")
@@ -30,7 +28,7 @@ def ask(question: Callable[[Snapshot], T], subjects: Sequence[Root] = (), with_g
     def answer(copied: dict[int, FrameType] | None) -> T:
         readers = Readers()
         with readers.reading(forked=copied is not None):
-            strays = _strays(readers) if with_garbage else []
+            strays = _everything() if with_garbage else []
             snapshot = Snapshot(readers, strays, darkroom.roots(copied, subjects))
             if copied:
                 copied_snapshots.append(snapshot)  # a walked graph may be too deep to free
@@ -70,13 +68,5 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
         error = context if cause is None else cause
 
 
-def _strays(readers: Readers) -> list[object]:
-    """The objects that may be garbage, since no library reaches them, and the frameworks' wherever they are."""
-    everything = gc.get_objects()
-    others = [space for space in module_namespaces() if AUTHORS.of_namespace(space) is Author.UNLEAK]
-    walked = {id(sys.modules), *(id(space) for space in module_namespaces())}
-    reached = LibraryIndex(library_namespaces(AUTHORS) + others, walked).ids
-    classes = {id(cls): cls for cls in map(type, everything)}
-    known = {key for key, cls in classes.items() if readers.shape(cls)}
-    strays = [obj for obj in everything if id(obj) not in reached or id(type(obj)) in known]
-    return [obj for obj in strays if type(obj) is not FrameType or _author(obj) is not Author.UNLEAK]
+def _everything() -> list[object]:
+    return [obj for obj in gc.get_objects() if type(obj) is not FrameType or _author(obj) is not Author.UNLEAK]
