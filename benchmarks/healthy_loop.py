@@ -1,6 +1,7 @@
 """A loop that does not leak: python healthy_loop.py KIND STEPS [BALLAST_MB]. It prints its own measurements."""
 
 import json
+import os
 import sys
 import time
 
@@ -45,6 +46,7 @@ def memory():
 
 
 step, longest, early = globals()[kind], 0.0, None
+patience = float(os.environ.get("LOOP_SECONDS", "inf"))  # a slower run is cut short, and its time scaled up
 start = previous = time.perf_counter()
 for number in range(steps):
     step()
@@ -52,4 +54,7 @@ for number in range(steps):
         early = memory()
     now = time.perf_counter()
     longest, previous = max(longest, now - previous) if number else 0.0, now
-print(json.dumps({"seconds": previous - start, "longest": longest, "early": early, "late": memory()}))
+    if now - start > patience:
+        break
+seconds = (previous - start) * steps / (number + 1)
+print(json.dumps({"seconds": seconds, "longest": longest, "early": early, "late": memory()}))

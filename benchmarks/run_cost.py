@@ -50,7 +50,9 @@ def in_turns(rounds, tools, *arguments):
 
 def slowdown(kind, seconds, rounds):
     steps = round(2_000 * seconds / loop("python", kind, 2_000)["seconds"])
+    os.environ["LOOP_SECONDS"] = str(1.5 * seconds)
     results = in_turns(rounds, TOOLS, kind, steps)
+    del os.environ["LOOP_SECONDS"]
     plain = [result["seconds"] for result in results.pop("python")]
     print(f"{kind}: {steps:,} steps, which alone take {', '.join(f'{each:.1f}' for each in plain)} s")
     for tool, runs in results.items():

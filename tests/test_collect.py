@@ -467,7 +467,10 @@ def test_a_collection_under_a_profiler_keeps_nothing():
     holder, reference = [array], weakref.ref(array)
     del array
     gc.disable()
-    sys.setprofile(lambda *_: None)
+    stack = []
+    sys.setprofile(
+        lambda frame, event, _: stack.append([frame]) if event == "call" else event == "return" and stack.pop()
+    )
     try:
         unleak.collect()
         del holder
