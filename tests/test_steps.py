@@ -99,6 +99,13 @@ def test_a_short_watch_is_inconclusive(workspace):
     assert "inconclusive. Too few steps: the longest loop ran 3" in outcome.stderr
 
 
+def test_a_watch_that_cannot_start_lets_the_loop_run(workspace):
+    outcome = run(
+        workspace, "sys.executable = None\nprint(sum(unleak.watch(range(20))))", prelude="import sys, unleak\n"
+    )
+    assert (outcome.status, outcome.stdout) == (0, "190\n") and "inconclusive. unleak could not start" in outcome.stderr
+
+
 def test_watch_gives_way_to_another_tracer_and_still_names_the_holder(workspace):
     source = "import sys; mine = lambda *_: None; sys.settrace(mine)\nif 1:" + LOOP.format(stored="loss", last="")
     outcome = run(workspace, source + "assert sys.gettrace() is mine\n")

@@ -19,6 +19,7 @@ from unleak.render import terminal
 from unleak.watcher.agent import Agent
 from unleak.watcher.analyst import ENOUGH_STEPS
 from unleak.watcher.assistant import Assistant
+from unleak.watcher.copies import describe_failure
 from unleak.watcher.session import Session
 
 T = TypeVar("T")
@@ -46,12 +47,13 @@ class Watched(Generic[T]):
             Root(Anchor.LOCAL, "watch", [("iterable", self._iterable), ("iterator", iterator)], kept_by="the loop")
         ]
         try:
-            assistant = Assistant(self._accepted, announces=True)
-        except OSError as error:
-            self._deliver(_not_started(error))
+            session, assistant = _start(callers_line(), subjects, self._accepted, announces=True)
+        except _NotStarted as error:
+            self._deliver(Report(Verdict.INCONCLUSIVE, reason=str(error)))
+            session = None
+        if session is None:
             yield from iterator
             return
-        session = Session(assistant.line.fileno(), *callers_line(), subjects)
         try:
             while True:
                 session.begin_step(sys._getframe().f_back)
@@ -104,10 +106,9 @@ def repeat(
     fingerprints: Collection[str],
 ) -> ShownReport:
     try:
-        assistant = Assistant(fingerprints, announces=False)
-    except OSError as error:
-        return ShownReport.of(_not_started(error))
-    session = Session(assistant.line.fileno(), *place, subjects)
+        session, assistant = _start(place, subjects, fingerprints, announces=False)
+    except _NotStarted as error:
+        return ShownReport(Verdict.INCONCLUSIVE, reason=str(error))
     try:
         for _ in range(steps):
             session.begin_step(None)
@@ -146,5 +147,20 @@ def _finish(session: Session, assistant: Assistant, error: BaseException | None)
         session.uplink.camera.discard_all()
 
 
-def _not_started(error: OSError) -> Report:
-    return Report(Verdict.INCONCLUSIVE, reason=f"unleak could not start the process that compares snapshots: {error}.")
+class _NotStarted(Exception):
+    pass
+
+
+def _start(
+    place: tuple[str, int], subjects: Sequence[Root], fingerprints: Collection[str], announces: bool
+) -> tuple[Session, Assistant]:
+    assistant = None
+    try:
+        assistant = Assistant(fingerprints, announces)
+        return Session(assistant.line.fileno(), *place, subjects), assistant
+    except Exception as error:
+        if assistant:
+            assistant.finish()
+        if AUTHORS.program_frames(error):
+            raise
+        raise _NotStarted(f"unleak could not start watching: {describe_failure(error)}.") from None
