@@ -211,7 +211,7 @@ def test_a_leak_around_a_long_inner_loop(workspace, stored):
             with torch.no_grad():
                 for token in range(25):
                     model(batch())
-                    time.sleep(0.01 + 0 * sum(map(lambda x: x, range(3000))))
+                    time.sleep(0.02 + 0 * sum(map(lambda x: x, range(3000))))
             score = model(torch.randn(random.choice([200, 2000]), 64)).mean()
             results.append(("text", {stored}))
         """

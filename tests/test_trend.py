@@ -61,3 +61,9 @@ def test_garbage_counts_although_it_is_collected_now_and_then(item, period):
 @given(sizes, st.integers(2, 6))
 def test_garbage_that_is_collected_often_does_not(item, period):
     assert piling_up(series(lambda step: item * (step % period))) is None
+
+
+@pytest.mark.parametrize(("pause", "is_growing"), [(9, True), (100, False)])
+def test_estimated_steps_allow_a_longer_pause_between_lumps(pause, is_growing):
+    lumps = [Point(5 * window + step, 1000 * window, window) for window in range(6) for step in (0, 2)]
+    assert bool(steady([*lumps, Point(25 + pause, 5000, 5)])) == is_growing

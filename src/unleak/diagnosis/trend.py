@@ -46,10 +46,12 @@ def steady(points: list[Point]) -> Trend | None:
     # The first rise covers only part of its interval, or includes warm-up.
     growing = _without_jump(intervals[min(1, last_rise) : last_rise + 1])
     counted = [interval for interval in growing if interval.exact]
-    rate = _slope(counted if counted and all(interval.gain > 0 for interval in counted) else growing)
+    basis = counted if counted and all(interval.gain > 0 for interval in counted) else growing
+    rate = _slope(basis)
+    patience = 1.25 if all(interval.exact for interval in basis) else 5  # estimated steps may be several times too few
     negligible = 0.01 * statistics.median_high(gains)
     lump = min(gain for gain in gains if gain > negligible)  # growth that comes in lumps may be late by one
-    if rate <= 0 or rate * idle_steps > 1.25 * lump or _slows_down(growing, lump):
+    if rate <= 0 or rate * idle_steps > patience * lump or _slows_down(growing, lump):
         return None
     return Trend(rate, start, points[-1].step - points[start].step, gain, len(gains) / (len(points) - 1))
 
