@@ -6,6 +6,7 @@ python benchmarks/run_cost.py --programs FILE...    the seconds added to each, a
 
 import argparse
 import json
+import math
 import os
 import random
 import statistics
@@ -37,7 +38,10 @@ def run(tool, program, *arguments):
 
 def loop(tool, *arguments):
     lines = run(tool, HERE / "healthy_loop.py", *arguments)[0].splitlines()
-    return json.loads(next(line for line in lines if line.startswith("{")))
+    results = [json.loads(line) for line in lines if line.startswith("{")]
+    if not results:
+        print(f"  a run under {tool} gave no result", flush=True)
+    return results[0] if results else {"seconds": math.nan}
 
 
 def in_turns(rounds, tools, *arguments):
