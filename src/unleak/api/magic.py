@@ -1,7 +1,6 @@
 """The `%%unleak` cell magic."""
 
 import ast
-import os
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ def _run(shell: Any, cell: str) -> object:
     last = ast.Expression(tree.body.pop().value if has_value else ast.Constant(None, lineno=1, col_offset=0))
     body, value = shell.compile(tree, file, "exec"), shell.compile(last, file, "eval")
 
-    assistant = Assistant(accepted.fingerprints(Path(os.curdir).absolute()), announces=False)
+    assistant = Assistant(accepted.fingerprints(Path.cwd()), announces=False)
     agent = Agent(Settings(assistant.line.fileno()), sibling=False)
     failure = None
     try:

@@ -33,7 +33,7 @@ class Watched(Generic[T]):
     def __init__(self, iterable: Iterable[T]) -> None:
         self.report: ShownReport | None = None
         self._iterable = iterable
-        self._accepted = accepted.fingerprints(Path(os.curdir).absolute())
+        self._accepted = accepted.fingerprints(Path.cwd())
 
     def __len__(self) -> int:
         return len(cast(Sized, self._iterable))
@@ -80,7 +80,7 @@ def watch(iterable: Iterable[T]) -> Watched[T]:
 def check(step: Callable[[], object], *, steps: int = STEPS) -> ShownReport:
     """Call `step` once to warm it up and then `steps` times, and report on what grows."""
     refuse_bad_arguments(step, steps)
-    fingerprints = accepted.fingerprints(Path(os.curdir).absolute())
+    fingerprints = accepted.fingerprints(Path.cwd())
     step()
     return repeat(step, steps, callers_line(), [_subject(step)], fingerprints)
 

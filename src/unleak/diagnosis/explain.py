@@ -88,8 +88,7 @@ class Explainer:
         site = self._heap.sites.get(growth.key)
         if site is None:
             return None
-        root = list(site.lineage())[-1].objects[0]
-        assert isinstance(root, Root)
+        root = site.root
         if root.anchor in (Anchor.WAITING_CYCLE, Anchor.HIDDEN_CYCLE):
             return self._cycle(root, growth)
         if site.role is Role.NODE:

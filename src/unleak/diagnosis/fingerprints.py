@@ -9,11 +9,15 @@ from unleak.findings import Finding, Severity
 
 
 def with_fingerprint(finding: Finding, accepted: Collection[str]) -> Finding:
-    """An accepted finding becomes a note."""
     if finding.blame:
         parts = [os.path.basename(finding.blame.file), "".join(finding.blame.source.split())]
     else:
         parts = [finding.kind.value, finding.library or "", *(link.via for link in finding.chain[:1])]
+    return stamped(finding, parts, accepted)
+
+
+def stamped(finding: Finding, parts: list[str], accepted: Collection[str]) -> Finding:
+    """With the fingerprint that `parts` make. An accepted finding becomes a note."""
     finding = replace(finding, fingerprint=f"{zlib.crc32(ascii(parts).encode()):08x}")
     if finding.fingerprint not in accepted:
         return finding

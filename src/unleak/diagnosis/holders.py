@@ -27,8 +27,8 @@ def largest_holders(snapshot: Snapshot, count: int) -> tuple[Holder, ...]:
     """Memory that several share counts for the first of them."""
     heap, totals = snapshot.heap, site_totals(snapshot.heap)
     sites: list[Site] = []
-    for root in (site for site in heap.sites.values() if site.parent is None):
-        sites += [root] if _root_of(root).anchor in _CYCLES else _below(root)
+    for top in (site for site in heap.sites.values() if site.parent is None):
+        sites += [top] if top.root.anchor in _CYCLES else _below(top)
     sites = [site for site in sites if totals[site.key].total >= _SMALLEST and _is_worth_naming(site, totals)]
     # An accelerator's memory is the scarce one.
     sites.sort(key=lambda site: (_on_devices(totals[site.key]), totals[site.key].total), reverse=True)
@@ -62,12 +62,6 @@ def programs_chains(heap: Heap, obj: object, count: int) -> tuple[Holder, ...]:
     return tuple(_along(heap, route, []) for route in list(unique.values())[:count])
 
 
-def _root_of(site: Site) -> Root:
-    root = list(site.lineage())[-1].objects[0]
-    assert isinstance(root, Root)
-    return root
-
-
 def _below(site: Site) -> list[Site]:
     return [child for child in site.children.values() if child.parent is site]
 
@@ -78,14 +72,14 @@ def _on_devices(totals: Totals) -> int:
 
 def _is_worth_naming(site: Site, totals: dict[int, Totals]) -> bool:
     """Libraries have much bookkeeping, and only their arrays can be the program's."""
-    root = _root_of(site)
+    root = site.root
     is_programs = root.anchor in (Anchor.GLOBAL, Anchor.LOCAL) and root.library is None
     return is_programs or sum(totals[site.key].buffers.values()) >= _SMALLEST
 
 
 def _narrowed(site: Site, totals: dict[int, Totals]) -> Site:
     """`trainer.history` rather than `trainer`, if that is nearly all of it."""
-    while site.role in (Role.PLAIN, Role.CONTAINER) and site.parent and not _root_of(site).kept_by:
+    while site.role in (Role.PLAIN, Role.CONTAINER) and site.parent and not site.root.kept_by:
         child = max(_below(site), key=lambda child: totals[child.key].total, default=None)
         if child is None or len(child.objects) > 1 or totals[child.key].total < _MOST_OF * totals[site.key].total:
             break
@@ -96,7 +90,7 @@ def _narrowed(site: Site, totals: dict[int, Totals]) -> Site:
 
 
 def _holder(snapshot: Snapshot, site: Site, totals: Totals) -> Holder:
-    heap, root = snapshot.heap, _root_of(site)
+    heap, root = snapshot.heap, site.root
     devices = {HOST: totals.total - _on_devices(totals)} | {d: n for d, n in totals.buffers.items() if d != HOST}
     if root.anchor in _CYCLES:
         return _cycle(snapshot, root, root.edges[0][1], devices)
@@ -130,7 +124,7 @@ def _cycle(snapshot: Snapshot, root: Root, entry: object, devices: dict[str, int
 def _routes(heap: Heap, obj: object) -> Iterator[list[Step]]:
     referrers: dict[int, list[Step]] = defaultdict(list)
     for site in heap.sites.values():
-        for source in site.objects if _root_of(site).anchor in (Anchor.GLOBAL, Anchor.LOCAL) else ():
+        for source in site.objects if site.root.anchor in (Anchor.GLOBAL, Anchor.LOCAL) else ():
             is_root, seen = type(source) is Root, set()
             for label, target in heap.edges(source):
                 if target in heap and (is_root or id(target) not in seen):

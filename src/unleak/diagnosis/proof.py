@@ -231,8 +231,7 @@ def _can_be_emptied(heap: Heap, obj: object) -> bool:
 
 
 def _is_named(site: Site) -> bool:
-    root = list(site.lineage())[-1].objects[0]
-    return type(root) is Root and root.anchor in (Anchor.GLOBAL, Anchor.LOCAL)
+    return site.root.anchor in (Anchor.GLOBAL, Anchor.LOCAL)
 
 
 def _is_compiled(heap: Heap, obj: object) -> bool:

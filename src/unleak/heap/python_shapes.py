@@ -29,7 +29,7 @@ CAPTURED = "captures "
 TEMPORARY = "<temporary>"
 _LONGEST_KEY = 30
 _FEW_ITEMS = 4
-_CACHE_TYPE: Any = type(functools.cache(id))
+CACHE_TYPE: Any = type(functools.cache(id))
 _flat = itertools.chain.from_iterable
 
 
@@ -207,10 +207,10 @@ class FunctionCache(Shape):
         return (("<cache>", part) for _, part in unnamed_edges(obj) if part is not namespace)
 
     def length(self, obj: Any) -> int:
-        return int(_CACHE_TYPE.cache_info(obj).currsize)
+        return int(CACHE_TYPE.cache_info(obj).currsize)
 
     def capacity(self, obj: Any) -> int | None:
-        limit: int | None = _CACHE_TYPE.cache_info(obj).maxsize
+        limit: int | None = CACHE_TYPE.cache_info(obj).maxsize
         return limit
 
     def describe(self, obj: Any) -> str:
@@ -233,7 +233,7 @@ _BY_BASE: dict[type, type[Shape]] = {
     types.ModuleType: Opaque,
     types.CodeType: Opaque,
     BaseException: Error,
-    _CACHE_TYPE: FunctionCache,
+    CACHE_TYPE: FunctionCache,
     type: Class,
 }
 

@@ -44,6 +44,12 @@ class Site:
             yield site
             site = site.parent
 
+    @property
+    def root(self) -> Root:
+        root = list(self.lineage())[-1].objects[0]
+        assert isinstance(root, Root)
+        return root
+
 
 class Step(NamedTuple):
     """One reference on the way to an object."""

@@ -1,8 +1,8 @@
 """The words of a native finding. The blamed function is the subject of each explanation."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
 
+from unleak.diagnosis.advice import Advice
 from unleak.native.stacks import Origin
 
 
@@ -12,12 +12,6 @@ class Fate(Enum):
     FREED = auto()
     NEVER_FREED = auto()
     UNKNOWN = auto()  # it ended abruptly
-
-
-@dataclass(frozen=True)
-class Advice:
-    explanation: str
-    fix: str
 
 
 _REMOVE = "Remove each entry when its step is over, or bound the container."

@@ -5,9 +5,10 @@ import itertools
 import math
 import os
 import statistics
-import zlib
 from dataclasses import dataclass, replace
 
+from unleak.diagnosis.advice import Advice
+from unleak.diagnosis.fingerprints import stamped
 from unleak.findings import Finding, Kind, Report, Severity, Verdict
 from unleak.native import advice, phases, shapes, sources
 from unleak.native.advice import Fate
@@ -156,7 +157,7 @@ class _Assessment:
         words = advice.for_note(largest.origin, "grew for most of the run, and then levelled off.")
         return self._describe(Severity.NOTE, words, group, _curve(growths, group))
 
-    def _describe(self, severity: Severity, words: advice.Advice, group: list[Growth], curve: Curve) -> Finding:
+    def _describe(self, severity: Severity, words: Advice, group: list[Growth], curve: Curve) -> Finding:
         origin = _largest(group).origin
         stack = () if origin.is_python_code else tuple(map(sources.frame, origin.calls[:_MOST_FRAMES]))
         blame = stack[0].location if stack else None
@@ -231,12 +232,9 @@ def _other_sites(group: list[Growth], blamed: Call) -> str:
 
 
 def _with_fingerprint(finding: Finding, accepted: frozenset[str]) -> Finding:
-    """It is that of the function, which is all that every build has. An accepted finding becomes a note."""
+    """It is that of the function, which is all that every build has."""
     names = [frame.function or frame.module for frame in finding.stack[:1]]
-    finding = replace(finding, fingerprint=f"{zlib.crc32(ascii([finding.kind.value, *names]).encode()):08x}")
-    if finding.fingerprint not in accepted:
-        return finding
-    return replace(finding, severity=Severity.NOTE, explanation=f"{finding.explanation} pyproject.toml accepts this.")
+    return stamped(finding, [finding.kind.value, *names], accepted)
 
 
 def _limits(findings: list[Finding]) -> tuple[str, ...]:

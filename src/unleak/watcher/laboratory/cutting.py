@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import gc
 import sys
 from types import CellType, FrameType, FunctionType, GeneratorType
@@ -12,9 +11,9 @@ from unleak import frameworks
 from unleak.collector import cuts
 from unleak.diagnosis.proof import Cut
 from unleak.heap import frames, passive
+from unleak.heap.python_shapes import CACHE_TYPE
 from unleak.watcher.fork import python_function
 
-_CACHE: Any = type(functools.cache(id))
 _release = python_function("Py_DecRef", None, ctypes.c_void_p)
 _retain = python_function("Py_IncRef", None, ctypes.c_void_p)
 
@@ -48,7 +47,7 @@ class Cutter:
 
 def _empty(obj: Any, torch: Any) -> bool:
     """Whether it was a container. A tensor loses its graph, since C++ may hold it too."""
-    if type(obj) is _CACHE:
+    if type(obj) is CACHE_TYPE:
         obj.cache_clear()
         return True
     is_container = issubclass(type(obj), cuts.CONTAINERS)
