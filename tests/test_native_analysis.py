@@ -93,6 +93,28 @@ def test_growth_that_changes_its_pace(count, verdict, note):
     assert note is None or note in report.findings[0].explanation
 
 
+def pool(seed, slots, ticks=150, steps_per_tick=5):
+    """Each step replaces a random slot with something of a random size."""
+    noise, sizes = random.Random(seed), {}
+    for _ in range(ticks):
+        sizes.update((noise.randrange(slots), noise.randint(1, 100)) for _ in range(steps_per_tick))
+        yield sum(sizes.values())
+
+
+@needs_binutils
+@pytest.mark.parametrize(("slots", "fewest_leaks", "most_leaks"), [(375, 0, 2), (10**9, 50, 50)])
+def test_chance_seldom_makes_a_pool_that_is_filling_look_steady(slots, fewest_leaks, most_leaks):
+    verdicts = [judge(list(pool(seed, slots))).verdict for seed in range(50)]
+    assert fewest_leaks <= verdicts.count(Verdict.LEAK) <= most_leaks
+
+
+@needs_binutils
+@pytest.mark.parametrize("seed", range(5))
+def test_a_noisy_leak_is_found_after_a_warm_up_on_the_same_stack(seed):
+    counts = [count + 1000 * min(tick, 30) for tick, count in enumerate(pool(seed, 10**9))]
+    assert judge(counts).verdict is Verdict.LEAK
+
+
 @seeded
 @given(st.floats(0, 1))
 def test_a_recording_cut_anywhere_reads_as_its_beginning(share):

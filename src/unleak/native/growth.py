@@ -127,10 +127,10 @@ def _steady_rate(growths: list[Growth]) -> float:
 
 
 def _without_strays(growths: list[Growth]) -> list[Growth]:
-    """Many stacks may feed one cache that evicts. While most of them level off, a few keep their pace by chance."""
-    evicting = [growth for growth in growths if growth.gives_back]
-    strays = [growth for growth in evicting if growth.trend.course is Course.STEADY]
-    if len(evicting) - len(strays) < max(_CROWD, len(strays)):
+    """Many stacks may feed one cache. While most of them level off, a few keep their pace by chance."""
+    caching = [growth for growth in growths if growth.gives_back or growth.trend.fell_off]
+    strays = [growth for growth in caching if growth.trend.course is Course.STEADY]
+    if len(caching) - len(strays) < max(_CROWD, len(strays)):
         return growths
     return [replace(g, trend=replace(g.trend, course=Course.SLOWING)) if g in strays else g for g in growths]
 

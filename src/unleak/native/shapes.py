@@ -6,6 +6,7 @@ buffer that fills, noise and a plain sawtooth must fail all three tests.
 
 import bisect
 import itertools
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from enum import Enum, auto
 _FEWEST_RISES = 5
 _MANY_RISES = 12
 _LAST_SHARE = 0.1  # growth that lasts into this much of the end has not been seen to stop
+_FALLING_SHARE = 0.85  # of what the quarter before gained
+_DEVIATIONS = 4  # many stacks are tested, and each one's noise is only estimated
 
 
 class Course(Enum):
@@ -29,6 +32,7 @@ class Trend:
     end: int
     rate: float  # per interval
     doubles: bool = False
+    fell_off: bool = False  # it began much faster
 
     @property
     def length(self) -> int:
@@ -66,12 +70,15 @@ def climb(values: Sequence[int], work: Sequence[int]) -> Trend | None:
     if longest_wait > 0.35 * (end - start) or _is_tooth(values, floor, round(marks[0]), start, 3 * pace):
         return None
 
+    fell_off, may_be_filling = _fall_off(rises, heights)
     if len(values) - 1 - end > max(_LAST_SHARE * len(values), 1.5 * longest_wait):
         course = Course.STOPPED
     else:
         done = [work[round(b)] - work[round(a)] for a, b in itertools.pairwise(marks)]
         course = _course(gains, done, is_noisy=not hardly_falls(values[start : end + 1]))
-    return Trend(course, start, end, 4 * pace / (end - start))
+    if course is Course.STEADY and may_be_filling:
+        course = Course.SLOWING
+    return Trend(course, start, end, 4 * pace / (end - start), fell_off=fell_off)
 
 
 def doubling(values: Sequence[int]) -> Trend | None:
@@ -188,6 +195,22 @@ def _course(gains: list[float], work: list[int], is_noisy: bool) -> Course:
     if min(work) > 0 and keeps_up(*(gain / done for gain, done in zip(gains, work, strict=True))):
         return Course.STEADY
     return Course.SLOWING
+
+
+def _fall_off(rises: list[int], heights: list[float]) -> tuple[bool, bool]:
+    """Whether the pace has fallen by more than chance, and whether it may still be falling.
+
+    A pool with random keys gains a fixed share less in each quarter. A leak that follows a warm-up beats that.
+    """
+    start, end = rises[0], rises[-1]
+    levels = [heights[0], *(_interpolate(rises, heights, start + (end - start) * part / 32) for part in range(1, 33))]
+    first, second, third, last = (after - before for before, after in itertools.pairwise(levels[::8]))
+    parts = [after - before for before, after in itertools.pairwise(levels[16:])]
+    # Neighbours differ by twice the variance of one part, and a quarter has eight parts.
+    deviation = math.sqrt(4 * statistics.fmean((after - before) ** 2 for before, after in itertools.pairwise(parts)))
+    share, chance = (second + third) / (first + second), _DEVIATIONS * deviation
+    fell_off = share < _FALLING_SHARE and first - last > chance
+    return fell_off, fell_off and last - share * third < chance
 
 
 def _jumps(floor: Sequence[int]) -> list[tuple[int, int]]:
