@@ -1,6 +1,7 @@
 """A loop that does not leak: python healthy_loop.py KIND STEPS [BALLAST_MB]. It prints its own measurements."""
 
 import json
+import mmap
 import os
 import sys
 import time
@@ -45,16 +46,17 @@ def memory():
     return [process.memory_info().rss for process in (psutil.Process(), psutil.Process().parent())]
 
 
-step, longest, early = globals()[kind], 0.0, None
-patience = float(os.environ.get("LOOP_SECONDS", "inf"))  # a slower run is cut short, and its time scaled up
-start = previous = time.perf_counter()
+step, longest, early, counter = globals()[kind], 0.0, None, [0]
+if path := os.environ.get("STEP_COUNTER"):  # another process starts the loop, and reads how far it has come
+    counter = memoryview(mmap.mmap(os.open(path, os.O_RDWR), 8)).cast("Q")
+    print("ready", flush=True)
+    sys.stdin.read()
+previous = time.perf_counter()
 for number in range(steps):
     step()
+    counter[0] = number + 1
     if number == steps // 10:
         early = memory()
     now = time.perf_counter()
     longest, previous = max(longest, now - previous) if number else 0.0, now
-    if now - start > patience:
-        break
-seconds = (previous - start) * steps / (number + 1)
-print(json.dumps({"seconds": seconds, "longest": longest, "early": early, "late": memory()}))
+print(json.dumps({"longest": longest, "early": early, "late": memory()}))

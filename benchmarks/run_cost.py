@@ -1,14 +1,14 @@
 """What `unleak run` costs, beside plain Python, memray and scalene in one interleaved run.
 
-python benchmarks/run_cost.py [--seconds N] [--rounds N] [--only PART...]
+python benchmarks/run_cost.py [--seconds N] [--rounds N] [--only PART...] [--tools TOOL...]
 python benchmarks/run_cost.py --programs FILE...    the seconds added to each, and how much of its leak is proved
 """
 
 import argparse
 import json
-import math
 import os
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -19,55 +19,90 @@ from pathlib import Path
 HERE = Path(__file__).parent
 FOLDER = tempfile.TemporaryDirectory()
 REPORT = Path(FOLDER.name, "report.json")
+TURN_SECONDS = 0.1
 TOOLS = {
     "python": [],
+    "python again": [],  # shows the noise that is left
     "unleak": ["-m", "unleak", "run", "--json", REPORT],
     "memray": ["-m", "memray", "run", "-qf", "-o", f"{FOLDER.name}/memray"],
     "scalene": ["-m", "scalene", "run", "-o", f"{FOLDER.name}/scalene.json"],
 }
 
 
-def run(tool, program, *arguments):
+def command(tool, program, *arguments):
+    return list(map(str, [sys.executable, *TOOLS[tool], program, *(["---"] if tool == "scalene" else []), *arguments]))
+
+
+def run(*words):
     """Its output, its seconds, and the peak resident bytes of its largest process."""
-    command = [sys.executable, *TOOLS[tool], program, *(["---"] if tool == "scalene" else []), *arguments]
     started = time.perf_counter()
-    with subprocess.Popen(map(str, command), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+    with subprocess.Popen(command(*words), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         output, usage = process.stdout.read(), os.wait4(process.pid, 0)[2]
     return output, time.perf_counter() - started, usage.ru_maxrss * 1024
 
 
 def loop(tool, *arguments):
-    lines = run(tool, HERE / "healthy_loop.py", *arguments)[0].splitlines()
-    results = [json.loads(line) for line in lines if line.startswith("{")]
-    if not results:
-        print(f"  a run under {tool} gave no result", flush=True)
-    return results[0] if results else {"seconds": math.nan}
+    return json.loads(run(tool, HERE / "healthy_loop.py", *arguments)[0])
 
 
-def in_turns(rounds, tools, *arguments):
-    results = {tool: [] for tool in tools}
-    for _ in range(rounds):
-        for tool in random.sample(list(tools), len(tools)):
-            results[tool].append(loop(tool, *arguments))
-    return results
+class Runner:
+    """An endless loop under one tool, stopped with all its helpers except when it is its turn."""
+
+    def __init__(self, tool, kind):
+        self.seconds = 0.0
+        self._counter = Path(FOLDER.name, f"{tool}.steps")
+        self._counter.write_bytes(bytes(8))
+        self._process = subprocess.Popen(
+            command(tool, HERE / "healthy_loop.py", kind, 10**12),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"STEP_COUNTER": str(self._counter)},
+            start_new_session=True,
+        )
+        if b"ready\n" not in self._process.stdout:
+            sys.exit(f"the loop did not start under {tool}")
+        os.killpg(self._process.pid, signal.SIGSTOP)
+        self._process.stdin.close()
+
+    def take_turn(self):
+        started = time.perf_counter()
+        os.killpg(self._process.pid, signal.SIGCONT)
+        time.sleep(TURN_SECONDS)
+        os.killpg(self._process.pid, signal.SIGSTOP)
+        self.seconds += time.perf_counter() - started
+
+    def finish(self):
+        """The seconds that a step took."""
+        if self._process.poll() is not None:
+            sys.exit(f"the loop ended early under {self._process.args}")
+        os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        return self.seconds / int.from_bytes(self._counter.read_bytes(), sys.byteorder)
 
 
-def slowdown(kind, seconds, rounds):
-    steps = round(2_000 * seconds / loop("python", kind, 2_000)["seconds"])
-    os.environ["LOOP_SECONDS"] = str(1.5 * seconds)
-    results = in_turns(rounds, TOOLS, kind, steps)
-    del os.environ["LOOP_SECONDS"]
-    plain = [result["seconds"] for result in results.pop("python")]
-    print(f"{kind}: {steps:,} steps, which alone take {', '.join(f'{each:.1f}' for each in plain)} s")
-    for tool, runs in results.items():
-        ratios = [result["seconds"] / base for result, base in zip(runs, plain, strict=True)]
-        print(f"  {tool:8} {statistics.median(ratios):.3f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+def slowdown(kind, options):
+    """Short turns, because a shared machine's speed drifts by far more than the cost that is to be measured."""
+    periods = {tool: [] for tool in ("python", "python again", *options.tools)}
+    for _ in range(options.rounds):
+        runners = {tool: Runner(tool, kind) for tool in periods}
+        for _ in range(round(options.seconds / TURN_SECONDS)):
+            for runner in random.sample(list(runners.values()), len(runners)):
+                runner.take_turn()
+        for tool, runner in runners.items():
+            periods[tool].append(runner.finish())
+    plain = periods.pop("python")
+    print(f"{kind}: {options.seconds:g} s each, of steps that alone take {1e3 * statistics.median(plain):.2f} ms")
+    for tool, runs in periods.items():
+        ratios = [period / base for period, base in zip(runs, plain, strict=True)]
+        print(f"  {tool:12} {statistics.median(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f})", flush=True)
 
 
 def pause(options):
     print("longest step with 1 GB resident")
-    for tool, runs in in_turns(options.rounds, ["python", "unleak"], "training", 2_000, 700).items():
-        print(f"  {tool:8} {[round(1e3 * result['longest']) for result in runs]} ms")
+    for _ in range(options.rounds):
+        plain, watched = (1e3 * loop(tool, "training", 2_000, 700)["longest"] for tool in ("python", "unleak"))
+        print(f"  {watched:.0f} ms, and {plain:.0f} ms alone")
 
 
 def heap(options):
@@ -102,8 +137,8 @@ def programs(files, rounds):
 
 
 PARTS = {
-    "training": lambda options: slowdown("training", options.seconds, options.rounds),
-    "python": lambda options: slowdown("python", options.seconds, options.rounds),
+    "training": lambda options: slowdown("training", options),
+    "python": lambda options: slowdown("python", options),
     "pause": pause,
     "heap": heap,
     "million": million,
@@ -114,6 +149,7 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=["unleak", "memray", "scalene"])
     parser.add_argument("--programs", nargs="+", type=Path)
     options = parser.parse_args()
     random.seed(0)

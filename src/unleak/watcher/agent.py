@@ -25,7 +25,7 @@ from unleak.watcher.threads import Thread, Threads
 from unleak.watcher.tracer import ThreadTracer
 
 _OTHER_TRACER = "A debugger or a coverage tool traces the program, so unleak could not follow its steps meanwhile."
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.1  # between two looks, each of which takes the GIL from the program
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25  # between two looks, each of which takes the GIL from the program
 _THREAD_CREDIT = 4.0  # seconds of tracing after which new threads start untraced
 
 
@@ -121,7 +121,7 @@ class Agent(Host):
         try:
             while not self._alarm.acquire(timeout=pause) and self.is_running:
                 self._look(self._threads.all())
-                pause = min(max((time.monotonic() - started) / 500, _FIRST_PAUSE), _LONGEST_PAUSE)
+                pause = min(max((time.monotonic() - started) / 200, _FIRST_PAUSE), _LONGEST_PAUSE)
         except Exception as error:
             self.failed(error)
         finally:
