@@ -82,6 +82,10 @@ HEALTHY = {
     "a cache of a few keys": (
         "import random\nrandom.seed(1)\ncache = {}\nfor n in range(80):\n    cache.setdefault(random.randrange(12), batch())"
     ),
+    "a ring of views into one array": (
+        "store, ring = torch.zeros(40, 128, 64), [None] * 40\nfor n in range(200):\n"
+        "    store[n % 40] = batch()\n    ring[n % 40] = store[n % 40]\n    model(ring[n % 40])"
+    ),
     "a loop that does almost nothing": "x = torch.ones(2)\nfor n in range(100):\n    y = x * 2",
     "logged numbers": "losses = []\nfor n in range(60):\n    losses.append(model(batch()).mean().item())",
 }
@@ -265,3 +269,30 @@ def test_resident_memory_outside_malloc(workspace, statement, verdict):
         """
     )
     assert outcome.verdict == verdict, outcome.stderr
+
+
+@pytest.mark.parametrize(("stored", "verdict"), [("loss", "leak"), ("loss.item()", "clean")])
+def test_thousands_of_calls_in_a_step_do_not_hide_the_one_that_leaks(workspace, stored, verdict):
+    outcome = workspace.diagnose(
+        f"""
+        def token(index):
+            return index % 7
+        def log(loss):
+            history.append({stored})
+        history, corpus = [], list(map(token, range(200_000)))
+        for n in range(14):
+            sorted(range(20_000), key=token)
+            log(model(batch()).mean())
+        """
+    )
+    assert outcome.verdict == verdict, outcome.stderr
+    if verdict == "leak":
+        assert outcome.finding["blame"]["source"] == "history.append(loss)"
+
+
+def test_a_clean_report_accounts_for_the_steps_that_were_not_counted(workspace):
+    outcome = workspace.diagnose(
+        "import time\nend = time.monotonic() + 8\nwhile time.monotonic() < end:\n    model(batch()[:4])"
+    )
+    assert outcome.verdict == "clean" and 1 <= outcome.report["flat_seconds"] <= 9, outcome.stderr
+    assert "memory stayed flat for another" in " ".join(outcome.stderr.split())

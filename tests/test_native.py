@@ -221,6 +221,14 @@ def test_a_signal_still_gives_the_report(workspace, trainer, number, target):
     assert (outcome.status, outcome.verdict) == (-number, "leak"), outcome.stderr
 
 
+def test_a_signal_that_nohup_ignores_still_reaches_a_program_that_wants_it(workspace):
+    source = "import os, signal, time\nsignal.signal(signal.SIGHUP, lambda *_: os._exit(5))\nprint(flush=True)\ntime.sleep(60)"
+    process = workspace.start("nohup", *UNLEAK, "native", "--", sys.executable, workspace.write(source))
+    process.stdout.readline()
+    process.send_signal(signal.SIGHUP)
+    assert workspace.finish(process).status == 5
+
+
 def test_a_child_that_lives_on_does_not_hold_the_report_back(workspace, trainer):
     process = start(workspace, "--", trainer, "daemon", "500")
     assert process.wait(60) == 3  # the child waits for the end of its input, which comes only now

@@ -60,6 +60,12 @@ def test_the_magic_diagnoses_a_cell(cell):
     assert "<cell>:2   losses.append(model(batch()))" in watched["text"], watched
 
 
+def test_a_cell_runs_although_the_watching_cannot_start(cell):
+    cell("import sys; sys.executable = None")
+    shown = cell("%%unleak\nsum(range(20))")["text"]
+    assert "unleak could not start" in shown and shown.endswith("190")
+
+
 def test_top_finds_what_the_notebook_keeps(cell):
     cell("torch.zeros(2_000_000)")
     assert cell("def train():\n    activations = torch.zeros(5_000_000)\n    raise ValueError\ntrain()")["error"]

@@ -145,6 +145,7 @@ class Report:
     largest_holders: tuple[Holder, ...] = ()  # when an out-of-memory error ended the program
     seconds: float | None = None  # the length of a native recording
     seconds_left: int | None = None
+    flat_seconds: int = 0  # in which no step was counted, because the meters showed nothing to look at
 
     @property
     def bytes_per_second(self) -> int:

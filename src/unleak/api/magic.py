@@ -6,8 +6,8 @@ from typing import Any
 
 from unleak import accepted
 from unleak.api.results import ShownReport
+from unleak.api.starting import start
 from unleak.watcher.agent import Agent
-from unleak.watcher.assistant import Assistant
 from unleak.watcher.channel import Settings
 
 
@@ -34,13 +34,19 @@ def _run(shell: Any, cell: str) -> object:
     last = ast.Expression(tree.body.pop().value if has_value else ast.Constant(None, lineno=1, col_offset=0))
     body, value = shell.compile(tree, file, "exec"), shell.compile(last, file, "eval")
 
-    assistant = Assistant(accepted.fingerprints(Path.cwd()), announces=False)
-    agent = Agent(Settings(assistant.line.fileno()), sibling=False)
-    failure = None
-    try:
-        agent.start()
+    def run_cell() -> object:
         exec(body, shell.user_global_ns, shell.user_ns)
         return eval(value, shell.user_global_ns, shell.user_ns)
+
+    fingerprints = accepted.fingerprints(Path.cwd())
+    started = start(lambda line: Agent(Settings(line), sibling=False), fingerprints, announces=False)
+    if isinstance(started, ShownReport):
+        display(started)
+        return run_cell()
+    (agent, assistant), failure = started, None
+    try:
+        agent.start()
+        return run_cell()
     except BaseException as error:
         failure = error
         raise

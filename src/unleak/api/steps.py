@@ -1,5 +1,6 @@
 """Loops whose steps the program marks itself."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -10,16 +11,17 @@ from typing import Generic, TypeVar, cast
 
 from unleak import accepted
 from unleak.api.results import ShownReport
-from unleak.findings import Report, Verdict
+from unleak.api.starting import start
+from unleak.findings import Report
 from unleak.frameworks import AUTHORS
 from unleak.heap import frames, passive
 from unleak.heap.authors import Author
 from unleak.heap.roots import Anchor, Root
 from unleak.render import terminal
+from unleak.watcher import survey
 from unleak.watcher.agent import Agent
 from unleak.watcher.analyst import ENOUGH_STEPS
 from unleak.watcher.assistant import Assistant
-from unleak.watcher.copies import describe_failure
 from unleak.watcher.session import Session
 
 T = TypeVar("T")
@@ -46,14 +48,15 @@ class Watched(Generic[T]):
         subjects = [
             Root(Anchor.LOCAL, "watch", [("iterable", self._iterable), ("iterator", iterator)], kept_by="the loop")
         ]
-        try:
-            session, assistant = _start(callers_line(), subjects, self._accepted, announces=True)
-        except _NotStarted as error:
-            self._deliver(Report(Verdict.INCONCLUSIVE, reason=str(error)))
-            session = None
-        if session is None:
+        place = callers_line()
+        started = start(lambda line: Session(line, *place, subjects), self._accepted, announces=True)
+        if isinstance(started, Report):
+            self._deliver(started)
             yield from iterator
             return
+        session, assistant = started
+        atexit.unregister(_list_holders_at_exhaustion)
+        atexit.register(_list_holders_at_exhaustion)
         try:
             while True:
                 session.begin_step(sys._getframe().f_back)
@@ -70,6 +73,14 @@ class Watched(Generic[T]):
     def _deliver(self, report: Report) -> None:
         self.report = ShownReport.of(report)
         show(report)
+
+
+def _list_holders_at_exhaustion() -> None:
+    """An iterator is never told what ended its loop. At exit the error is known, and its frames are still alive."""
+    with contextlib.suppress(Exception):  # the program's own traceback is the one to read
+        error = vars(sys).get("last_value")
+        if error is not None and (holders := survey.holders_at_exhaustion(error)):
+            terminal.print_exhaustion(holders, sys.stderr)
 
 
 def watch(iterable: Iterable[T]) -> Watched[T]:
@@ -105,10 +116,10 @@ def repeat(
     subjects: Sequence[Root],
     fingerprints: Collection[str],
 ) -> ShownReport:
-    try:
-        session, assistant = _start(place, subjects, fingerprints, announces=False)
-    except _NotStarted as error:
-        return ShownReport(Verdict.INCONCLUSIVE, reason=str(error))
+    started = start(lambda line: Session(line, *place, subjects), fingerprints, announces=False)
+    if isinstance(started, Report):
+        return started
+    session, assistant = started
     try:
         for _ in range(steps):
             session.begin_step(None)
@@ -145,22 +156,3 @@ def _finish(session: Session, assistant: Assistant, error: BaseException | None)
         return assistant.finish()
     finally:
         session.uplink.camera.discard_all()
-
-
-class _NotStarted(Exception):
-    pass
-
-
-def _start(
-    place: tuple[str, int], subjects: Sequence[Root], fingerprints: Collection[str], announces: bool
-) -> tuple[Session, Assistant]:
-    assistant = None
-    try:
-        assistant = Assistant(fingerprints, announces)
-        return Session(assistant.line.fileno(), *place, subjects), assistant
-    except Exception as error:
-        if assistant:
-            assistant.finish()
-        if AUTHORS.program_frames(error):
-            raise
-        raise _NotStarted(f"unleak could not start watching: {describe_failure(error)}.") from None

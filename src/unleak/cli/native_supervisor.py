@@ -44,6 +44,7 @@ class NativeSupervisor:
             try:
                 process = self._launch(recorder.output)
                 relay.deliver = process.send_signal
+                relay.take_ignored()
                 family = Family(process.pid, self._program.executable)
                 seconds = self._wait(process, family)
             finally:

@@ -3,17 +3,15 @@
 import argparse
 import contextlib
 import os
-import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from unleak import accepted
+from unleak import accepted, render
 from unleak.cli import outputs
 from unleak.cli.errors import UsageError
 from unleak.cli.signals import Relay
 from unleak.cli.supervisor import Job, Supervisor
-from unleak.findings import Finding
 
 SUMMARY = "run a Python program, and report what leaks in it"
 USAGE = "unleak run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
@@ -39,7 +37,7 @@ def execute(options: argparse.Namespace) -> int:
     job = Job([*prefix, *program], loop, options.stop_on_leak, options.collect, _accepted())
     with contextlib.closing(Relay()) as relay:  # until the report is written, no signal ends this process
         supervisor = Supervisor(job, relay)
-        status = destination.deliver(supervisor.run(_announce))
+        status = destination.deliver(supervisor.run(render.announce))
     if status and not (supervisor.status or supervisor.was_stopped):
         from unleak.cli import ranks
 
@@ -52,13 +50,6 @@ def _accepted() -> frozenset[str]:
         return accepted.fingerprints(Path.cwd())
     except accepted.BadSettings as error:
         raise UsageError(str(error)) from None
-
-
-def _announce(finding: Finding) -> None:
-    from unleak.render import terminal
-
-    with contextlib.suppress(OSError):
-        terminal.print_alert(finding, sys.stderr)
 
 
 def _check_script(script: str) -> None:

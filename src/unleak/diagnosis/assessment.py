@@ -86,6 +86,10 @@ class Assessment:
         """Whether a later look is needed, to see if some growth goes on or levels off."""
         return any(self._findings(nest) for nest in self._nests.values())
 
+    def has_certain_leak(self, nest: int) -> bool:
+        known = self._nests.get(nest)
+        return known is not None and any(growth.key in known.announced for growth in known.growths)
+
     def add(self, summary: Summary) -> list[Growth]:
         """Take in a snapshot, and return what it should explain while it still exists."""
         self.limits |= summary.limits

@@ -10,10 +10,9 @@ from rich.table import Table
 from unleak.diagnosis.saved_arrays import SavedArray
 from unleak.findings import Holder
 from unleak.render import words
-from unleak.render.terminal import chain_table, holder_table, plain, prose
+from unleak.render.terminal import chain_table, console_on, holder_table, plain, prose
 
 _MOST_ROWS = 40
-_WIDEST = 110
 _PAGE = '<pre style="line-height:1.3;overflow-x:auto">{code}</pre>'
 
 
@@ -26,8 +25,7 @@ def as_html(content: RenderableType) -> str:
 
 
 def _printed(content: RenderableType) -> Console:
-    console = Console(file=io.StringIO(), record=True, highlight=False, force_jupyter=False)
-    console.width = min(console.width, _WIDEST)
+    console = console_on(io.StringIO(), record=True)
     console.print(content)
     return console
 

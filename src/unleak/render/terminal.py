@@ -24,7 +24,7 @@ _DEEPEST = 5
 
 
 def print_report(report: Report, stream: TextIO) -> None:
-    console = _console(stream)
+    console = console_on(stream)
     stream.write("\n" + _lines(console, whole_report(report, console.options.ascii_only)))
     stream.flush()
 
@@ -34,8 +34,13 @@ def print_reports(reports: Mapping[str, Report], stream: TextIO) -> None:
     if len(reports) == 1:
         print_report(next(iter(reports.values())), stream)
         return
-    console = _console(stream)
+    console = console_on(stream)
     stream.write(_lines(console, _comparison(reports, console.options.ascii_only)))
+    stream.flush()
+
+
+def print_exhaustion(holders: Sequence[Holder], stream: TextIO) -> None:
+    stream.write("\n" + _lines(console_on(stream), _exhaustion(holders)))
     stream.flush()
 
 
@@ -44,11 +49,11 @@ def print_alert(finding: Finding, stream: TextIO) -> None:
     line = (
         plain("unleak: ") + Text("LEAK", _STYLES["leak"]) + plain(f"{where}, {words.rate(finding)}. Report at the end.")
     )
-    _console(stream).print(line, soft_wrap=True)
+    console_on(stream).print(line, soft_wrap=True)
 
 
-def _console(stream: TextIO) -> Console:
-    console = Console(file=stream, highlight=False, force_jupyter=False)
+def console_on(stream: TextIO, record: bool = False) -> Console:
+    console = Console(file=stream, record=record, highlight=False, force_jupyter=False)
     console.width = min(console.width, _WIDEST)
     return console
 
@@ -73,8 +78,12 @@ def whole_report(report: Report, ascii_only: bool) -> RenderableType:
     headline = plain("unleak: ") + _verdict(report) + plain(words.headline(report))
     findings = [_finding(finding, report, ascii_only) for finding in report.findings]
     if report.largest_holders:
-        findings.append(Group(plain(words.OUT_OF_MEMORY, "bold"), holder_table(report.largest_holders)))
+        findings.append(_exhaustion(report.largest_holders))
     return _layout(headline, findings, words.remarks(report))
+
+
+def _exhaustion(holders: Sequence[Holder]) -> RenderableType:
+    return Group(plain(words.OUT_OF_MEMORY, "bold"), holder_table(holders))
 
 
 def holder_table(holders: Sequence[Holder]) -> Table:

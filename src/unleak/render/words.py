@@ -148,7 +148,9 @@ def headline(report: Report) -> str:
         return _native_headline(report, report.seconds)
     where = f" (loop at {place(report.loop.location)})" if report.loop else ""
     if report.verdict is Verdict.CLEAN:
-        return f". Nothing grew steadily{f' in {report.loop.steps:,} steps' if report.loop else ''}{where}."
+        steps = f" in {report.loop.steps:,} steps" if report.loop else ""
+        rest = f", and memory stayed flat for another {duration(report.flat_seconds)}" if report.flat_seconds else ""
+        return f". Nothing grew steadily{steps}{where}{rest}."
     text = f", {size(report.bytes_per_step)} per step{where}."
     if report.steps_left is not None:
         memory = "memory" if report.runs_out_on == "cpu" else f"the memory of {report.runs_out_on}"

@@ -65,7 +65,8 @@ class Agent(Host):
         if sys.gettrace() is not None and any(thread.has_other_tracer(self.fallback) for thread in self._threads.all()):
             self.uplink.limit(_OTHER_TRACER)
         self.stop()
-        self.uplink.update(has_framework=frameworks.in_use(), collected=self._cleaner and self._cleaner.collected)
+        collected, flat_seconds = self._cleaner and self._cleaner.collected, int(self.lookout.flat_seconds)
+        self.uplink.update(has_framework=frameworks.in_use(), collected=collected, flat_seconds=flat_seconds)
         if error is not None:
             self.uplink.ended_by(error)
 

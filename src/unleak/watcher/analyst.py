@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +18,14 @@ from unleak.diagnosis.growth import Growth
 from unleak.diagnosis.snapshot import Moment
 from unleak.findings import Finding, Report, Severity, Verdict
 from unleak.watcher import channel, copies
+from unleak.watcher.backlog import Backlog, Waiting
 from unleak.watcher.channel import SnapshotTaken, Status, Stream
 from unleak.watcher.children import Children
 from unleak.watcher.copies import FailedCopy, LostCopy, describe_failure
 from unleak.watcher.laboratory import NO_PROOF
 
 ENOUGH_STEPS = 12
+_SLOW_SECONDS = 0.5  # for one snapshot
 
 
 class Analyst:
@@ -38,11 +41,12 @@ class Analyst:
         self._assessment = Assessment(accepted)
         self._children = Children(program)
         self._children.ours.append(os.getpid())
+        self._backlog = Backlog()
         self._status = Status()
         self._failures: deque[str] = deque(maxlen=3)
         self._unproved = ""  # why the latest proof that failed did so
         self._judged = self._lost = 0
-        self._is_hurried = False
+        self._is_hurried = self._is_slow = False
         self._thread = threading.Thread(target=self._serve, daemon=True)
 
     def start(self) -> None:
@@ -84,6 +88,7 @@ class Analyst:
             collected=collected,
             ending=ending,
             largest_holders=self._status.largest_holders,
+            flat_seconds=self._status.flat_seconds,
         )
 
     def _without_snapshots(self) -> Report:
@@ -115,31 +120,42 @@ class Analyst:
                     case SnapshotTaken() as taken:
                         self._children.snapshots += 1
                         self._children.ours.append(taken.pid or 0)
-                        judge.submit(self._handle, taken, Stream(socket.socket(fileno=descriptors[0])))
+                        snapshot = Waiting(taken, Stream(socket.socket(fileno=descriptors[0])))
+                        self._backlog.add(snapshot)
+                        judge.submit(self._handle, snapshot)
                     case None:
+                        self._backlog.program_has_ended()
                         return
 
-    def _handle(self, taken: SnapshotTaken, stream: Stream) -> None:
+    def _handle(self, snapshot: Waiting) -> None:
+        taken, started = snapshot.taken, time.monotonic()
         try:
-            if not self._is_hurried:
-                self._judge(taken, stream)
+            if not (self._is_hurried or self._is_needless(snapshot)):
+                self._judge(snapshot)
                 self._judged += 1
+                self._is_slow = time.monotonic() - started > _SLOW_SECONDS
         except LostCopy:
             self._lost += 1
         except Exception as error:  # the next snapshot may do better
             self._failures.append(str(error) if type(error) is FailedCopy else describe_failure(error))
         finally:
-            stream.connection.close()
+            self._backlog.remove_oldest()
+            snapshot.stream.connection.close()
             if taken.pid is not None:
                 copies.end(taken.pid)
         self.tell(channel.JUDGED_GROWING if self._assessment.has_growth else channel.JUDGED_FLAT)
         for finding in self._assessment.newly_certain():
             self._on_leak(finding)
 
-    def _judge(self, taken: SnapshotTaken, stream: Stream) -> None:
-        has_laboratory = self._assessment.may_want_proofs(taken.nest)
-        with contextlib.suppress(OSError):  # if it has died, the next read says so
-            stream.send(has_laboratory)
+    def _is_needless(self, snapshot: Waiting) -> bool:
+        """Once a leak is certain, the latest snapshot shows whether it went on. The others are not worth a wait."""
+        is_settled = self._is_slow and self._assessment.has_certain_leak(snapshot.taken.nest)
+        return is_settled and self._backlog.is_superseded(snapshot)
+
+    def _judge(self, snapshot: Waiting) -> None:
+        taken, stream = snapshot.taken, snapshot.stream
+        wants_proofs = self._assessment.may_want_proofs(taken.nest)
+        self._backlog.start_oldest(with_laboratory=wants_proofs)
         summary = self._receive(taken, stream)
         growths = self._assessment.add(summary)
         if not summary.is_walked:
@@ -153,7 +169,7 @@ class Analyst:
             elif draft is not None:
                 self._assessment.explained(summary.moment, growth, draft)
         moment = summary.moment
-        self._have_proved(taken, stream, moment, self._assessment.to_prove(moment) if has_laboratory else [])
+        self._have_proved(taken, stream, moment, self._assessment.to_prove(moment) if wants_proofs else [])
 
     def _have_proved(self, taken: SnapshotTaken, stream: Stream, moment: Moment, growths: list[Growth]) -> None:
         """A failure here leaves the findings as they are, without their proofs."""

@@ -1,14 +1,14 @@
 """An analyst for a program that has no supervisor. It has a process of its own, so that its records do not
 pass for the program's growth, and so that it can still report if the program is killed."""
 
-import contextlib
 import os
 import socket
 import subprocess
 import sys
 from collections.abc import Collection
 
-from unleak.findings import Finding, Report, Verdict
+from unleak import render
+from unleak.findings import Report, Verdict
 from unleak.watcher import channel
 from unleak.watcher.channel import Stream
 
@@ -53,7 +53,7 @@ def serve(*descriptors: str) -> None:
     connection, analysts_end, agents_end = (socket.socket(fileno=int(descriptor)) for descriptor in descriptors)
     orders = Stream(connection)
     program, accepted, announces = orders.receive()
-    analyst = Analyst((analysts_end, agents_end), program, accepted, _announce if announces else lambda _: None)
+    analyst = Analyst((analysts_end, agents_end), program, accepted, render.announce if announces else lambda _: None)
     analyst.start()
     try:
         orders.receive()
@@ -63,10 +63,3 @@ def serve(*descriptors: str) -> None:
         terminal.print_report(analyst.finish(ending="The program ended inside the loop."), sys.stderr)
     else:
         orders.send(analyst.finish())
-
-
-def _announce(finding: Finding) -> None:
-    from unleak.render import terminal
-
-    with contextlib.suppress(OSError):
-        terminal.print_alert(finding, sys.stderr)

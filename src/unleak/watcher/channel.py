@@ -36,6 +36,7 @@ class Status:
     collected: Collected | None = None
     has_failed: bool = False  # the rest of the run was not watched
     largest_holders: tuple[Holder, ...] = ()
+    flat_seconds: int = 0
 
 
 @dataclass(frozen=True)

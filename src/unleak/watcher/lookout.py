@@ -29,6 +29,7 @@ class Lookout:
         self._peaks = self._marks = (0, 0)  # of the allocated and the resident bytes
         self._threshold = _LEAST_GROWTH
         self._meter_cost = 0.0
+        self.flat_seconds = 0.0  # in all, between windows
 
     def are_meters_due(self) -> bool:
         """On a fragmented heap, asking malloc takes milliseconds."""
@@ -40,12 +41,14 @@ class Lookout:
         self._meters.refresh(with_free=is_watching)
         started = time.thread_time()
         levels = (self._meters.in_use(), self._meters.resident)
-        self._meter_cost, self._last_read = time.thread_time() - started, time.monotonic()
+        self._meter_cost, before, self._last_read = time.thread_time() - started, self._last_read, time.monotonic()
         if levels[0] > self._peaks[0]:
             self._last_rise = time.monotonic()
         self._peaks = (max(levels[0], self._peaks[0]), max(levels[1], self._peaks[1]))
         if is_watching:
             self._peaks = self._marks = levels if levels[0] < self._marks[0] / 2 else self._peaks
+        elif self._growth() < _LEAST_GROWTH:
+            self.flat_seconds += self._last_read - before
 
     def has_lost_track(self, tracer: "ThreadTracer", top: FrameType) -> bool:
         """Whether a muted call has ended unnoticed, or has turned out to run the user's code."""
@@ -74,7 +77,7 @@ class Lookout:
         now = time.monotonic()
         self._first_closed = self._first_closed or closed_at
         age = now - self._first_closed
-        growth = max(self._peaks[0] - self._marks[0], self._peaks[1] - self._marks[1] - _LEAST_RESIDENT_GROWTH)
+        growth = self._growth()
         is_rested = now - closed_at >= min((now - self._started) / 3, _LONGEST_REST)
         is_affordable = is_rested and spent <= 1.0 + _ALLOWANCE * (now - self._started)
         has_levelled = self._last_opened <= self._last_rise + 0.05 and now - self._last_rise > max(0.15, age / 10)
@@ -85,3 +88,6 @@ class Lookout:
         self._last_opened = now
         self._marks = self._peaks
         return True
+
+    def _growth(self) -> int:
+        return max(self._peaks[0] - self._marks[0], self._peaks[1] - self._marks[1] - _LEAST_RESIDENT_GROWTH)

@@ -44,7 +44,7 @@ class Meters:
     def refresh(self, with_free: bool) -> None:
         self.resident = int(self._process.memory_info().rss)
         if with_free:
-            self.free = _free_memory()
+            self.free = free_memory()
 
     def allocated(self) -> int:
         """Bytes that malloc has handed out. It is exact where resident memory drifts, but only glibc tells."""
@@ -72,7 +72,7 @@ def allocated() -> int:
     return int(info.uordblks + info.hblkhd)
 
 
-def _free_memory() -> int:
+def free_memory() -> int:
     """What the machine has left, or the control group if that is less."""
     free = int(psutil.virtual_memory().available)
     with contextlib.suppress(OSError, ValueError):

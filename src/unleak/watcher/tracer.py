@@ -17,7 +17,7 @@ from unleak.frameworks.reader import Activity
 from unleak.heap import frames
 from unleak.heap.authors import Author
 from unleak.heap.young import Marker
-from unleak.watcher.codes import is_resumable
+from unleak.watcher.codes import Code, is_resumable
 from unleak.watcher.frame_tracer import CHECK_EVENTS, FrameTracer
 from unleak.watcher.host import Host
 from unleak.watcher.loops import Loop, LoopTree, Nest, Progress
@@ -25,6 +25,7 @@ from unleak.watcher.pacer import BURST_STEPS, UNBEARABLE, Pacer
 
 _EVENT_SECONDS = 1.2e-6  # one callback, with the slowing of the code around it
 _CALLBACK_SECONDS = 0.4e-6  # the least that it can be
+_MOST_CALLS = 1_000  # of one function between two ticks, as by `map` or `sorted`, whose lines are followed
 _windows = itertools.count(1)
 
 
@@ -48,6 +49,7 @@ class ThreadTracer:
         self.user_event = 0
         self.callback = self._on_call  # one object, so that it can be recognised
         self._codes = host.codes
+        self._calls: dict[Code, int] = {}  # since the latest tick
         self._origins = Origins()
         self._clock: Callable[[], int] | None = None
         self._has_imported = True  # perhaps: code has run untraced since the clock was last looked for
@@ -131,6 +133,7 @@ class ThreadTracer:
     def advance(self, loop: Loop) -> None:
         """An iteration of `loop` has ended."""
         started = time.perf_counter() - self._paused
+        self._calls.clear()
         self.switch_to(self.line)
         now = self.progress()
         if loop.nest is not self._nest:
@@ -190,7 +193,9 @@ class ThreadTracer:
                 resumed = frame.f_trace
                 if type(resumed) is FrameTracer and resumed.window == self.window:
                     return resumed.resume()
-                return FrameTracer(self, code, frame)
+                calls = self._calls[code] = self._calls.get(code, 0) + 1
+                if code.may_loop or calls <= _MOST_CALLS:
+                    return FrameTracer(self, code, frame)
             if code.activity is Activity.MODEL:
                 self._models += 1
             elif code.activity is Activity.BACKWARD:

@@ -1,0 +1,56 @@
+"""When the snapshots that wait may start their walks."""
+
+import os
+import select
+
+import pytest
+
+from unleak.watcher.backlog import Backlog, Waiting
+from unleak.watcher.channel import SnapshotTaken, Stream, stream_pair
+
+
+@pytest.fixture
+def queue():
+    """A backlog of three snapshots of two nests, each with the end on which its copy would wait."""
+    backlog, pairs = Backlog(), [stream_pair() for _ in range(3)]
+    snapshots = [
+        Waiting(SnapshotTaken(os.getpid(), nest), Stream(ours))
+        for nest, (ours, _) in zip([1, 1, 2], pairs, strict=True)
+    ]
+    for snapshot in snapshots:
+        backlog.add(snapshot)
+    yield backlog, snapshots, [theirs for _, theirs in pairs]
+    for end in (end for pair in pairs for end in pair):
+        end.close()
+
+
+def told(ends):
+    """Whether each is to make a laboratory, or None if it has had no word."""
+    return [Stream(end).receive() if select.select([end], [], [], 0)[0] else None for end in ends]
+
+
+def test_walks_overlap_only_once_the_program_has_ended(queue, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    backlog, _, ends = queue
+    backlog.start_oldest(with_laboratory=False)
+    assert told(ends) == [False, None, None]
+    backlog.program_has_ended()
+    assert told(ends) == [None, True, None]
+    backlog.remove_oldest()
+    backlog.start_oldest(with_laboratory=False)
+    assert told(ends) == [None, None, True]
+
+
+def test_walks_do_not_overlap_without_the_memory_for_it(queue, monkeypatch):
+    monkeypatch.setattr("unleak.watcher.backlog.free_memory", lambda: 1_000_000)
+    backlog, _, ends = queue
+    backlog.program_has_ended()
+    backlog.start_oldest(with_laboratory=True)
+    assert told(ends) == [True, None, None]
+
+
+def test_only_a_snapshot_of_the_same_nest_supersedes(queue):
+    backlog, snapshots, _ = queue
+    assert backlog.is_superseded(snapshots[0])
+    backlog.remove_oldest()
+    assert not backlog.is_superseded(snapshots[1])
