@@ -1,8 +1,8 @@
 """Warp's side of the bridge."""
 
-import contextlib
+import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -44,9 +44,7 @@ class Warp(Endpoint):
         if not host.flags.c_contiguous:
             host = host.copy()
         dtype, shape = like or (wp.dtype_from_numpy(host.dtype), host.shape or (1,))
-        array = wp.array(ptr=host.ctypes.data, dtype=dtype, shape=shape, device=_CPU)
-        array._ref = host
-        return array
+        return _sharing(host, dtype, shape)
 
     def describe(self, array: Array) -> Any:
         return array.dtype, array.shape
@@ -57,7 +55,7 @@ class Warp(Endpoint):
     def call(self, call: Call, inputs: Arrays) -> Arrays:
         tape = _runtime.tape
         tracked = [tape is not None and array.requires_grad and self.is_float(array) for array in inputs]
-        with _recording_on(None):
+        with _RecordingOn(None):
             if tape is None or not (any(tracked) or call.bridge.target.has_parameters):
                 return call.evaluate(inputs)
             outputs, derivative = call.record(inputs, tracked)
@@ -68,7 +66,7 @@ class Warp(Endpoint):
         return outputs
 
     def evaluate(self, call: Call, inputs: Arrays) -> Arrays:
-        with _recording_on(None):
+        with _RecordingOn(None):
             outputs = call.invoke(inputs)
         _drop_gradients(outputs)
         return outputs
@@ -77,18 +75,38 @@ class Warp(Endpoint):
         return _Tape(call, inputs, tracked)
 
 
+def _sharing(host: Any, dtype: Any, shape: tuple[int, ...]) -> Array:
+    array = wp.array(ptr=host.ctypes.data, dtype=dtype, shape=shape, device=_CPU)
+    array._ref = host
+    if host.shape == shape:
+        array._unleak_host = host  # asking Warp for it takes as long as making the array
+    return array
+
+
 def _on_host(array: Array) -> Any:
-    return np.asarray(array) if array.size else array.numpy()
+    host = getattr(array, "_unleak_host", None)
+    return host if host is not None else np.asarray(array) if array.size else array.numpy()
 
 
-@contextlib.contextmanager
-def _recording_on(tape: Any) -> Iterator[None]:
+def _track(array: Array) -> None:
+    """Give it a gradient buffer of our own, never the caller's. NumPy makes one faster than Warp does."""
+    if (host := getattr(array, "_unleak_host", None)) is not None and host.size:
+        array.grad = _sharing(np.zeros(host.shape, host.dtype), array.dtype, array.shape)
+    else:
+        array.requires_grad = True
+
+
+class _RecordingOn:
     """Tapes cannot nest, so the caller's is set aside."""
-    outer, _runtime.tape = _runtime.tape, tape
-    try:
-        yield
-    finally:
-        _runtime.tape = outer
+
+    def __init__(self, tape: Any) -> None:
+        self._tape = tape
+
+    def __enter__(self) -> None:
+        self._outer, _runtime.tape = _runtime.tape, self._tape
+
+    def __exit__(self, *_: object) -> None:
+        _runtime.tape = self._outer
 
 
 def _drop_gradients(outputs: Arrays) -> None:
@@ -107,7 +125,7 @@ def _attach(tape: Any, derivative: Derivative, inputs: Arrays, outputs: Arrays) 
             output.requires_grad = True
 
     def backward() -> None:
-        with _recording_on(None):
+        with _RecordingOn(None):
             gradients = derivative.pull([None if output is None else output.grad for output in flowing], retain=True)
             for array, gradient in zip(inputs, gradients, strict=True):
                 if array is not None and gradient is not None:
@@ -133,11 +151,11 @@ class _Tape(Recording):
     def __init__(self, call: Call, inputs: Arrays, tracked: Sequence[bool]) -> None:
         self.outputs = ()
         self._inputs = inputs
-        for array, wanted in zip(inputs, tracked, strict=True):
-            array.requires_grad = wanted  # a buffer of our own, never the caller's
+        for array in itertools.compress(inputs, tracked):
+            _track(array)
         self._tape = wp.Tape()
         self._is_used = False
-        with _recording_on(self._tape):
+        with _RecordingOn(self._tape):
             self.outputs = call.invoke(inputs)
         self.connected = [output.requires_grad and ENDPOINT.is_float(output) for output in self.outputs]
         self._check_connections()
@@ -155,7 +173,7 @@ class _Tape(Recording):
             if cotangent is not None and output.size:
                 _accumulate(output.grad, cotangent)  # two outputs may be one array
         self._is_used = True
-        with _recording_on(None):
+        with _RecordingOn(None):
             self._tape.backward()
         return [wp.clone(array.grad) if retain and array.requires_grad else array.grad for array in self._inputs]
 
