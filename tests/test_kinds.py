@@ -56,6 +56,46 @@ CASES = [
         "kept-graph", "records [*] .score", INPUT + HIDDEN, "store `score.item()`", blame="records[f",
     ),
     Case(
+        "a sum that is written out",
+        """
+        total = 0
+        for step in range(30):
+            loss = model(batch()).mean()
+            total = total + loss * 128  ## total = total + loss.item() * 128
+        """,
+        "growing-graph", "total", INPUT + HIDDEN, "add `(loss * 128).item()`",
+    ),
+    Case(
+        "fast weights in a dict",
+        """
+        fast = dict(model.named_parameters())
+        for step in range(30):
+            loss = torch.func.functional_call(model, fast, batch()).square().mean()
+            grads = torch.autograd.grad(loss, list(fast.values()), create_graph=True)
+            fast = {k: v - g / 99 for (k, v), g in zip(fast.items(), grads)}  ## pass
+        """,
+        "growing-graph", "fast", None, "`fast = {k: t.detach() for k, t in fast.items()}`",
+    ),
+    Case(
+        "gradients with graphs on every parameter",
+        """
+        for step in range(30):
+            model(batch()).square().mean().backward(create_graph=True)  ## model(batch()).square().mean().backward()
+        """,
+        "growing-graph", ".grad", None, "gradients to None",
+    ),
+    Case(
+        "a tensor that is extended, under a name that a library uses too",
+        """
+        import metrics
+        metrics.Average().update(0)
+        values = torch.zeros(0, 8)
+        for step in range(30):
+            values = torch.cat([values, model(batch()).detach()])  ## values = model(batch()).detach()
+        """,
+        "stored-data", "values", OUTPUT,
+    ),
+    Case(
         "evaluation in a comprehension",
         """
         outputs = [model(batch()).mean() for _ in range(30)]  ## outputs = [model(batch()).mean().item() for _ in range(30)]

@@ -25,7 +25,7 @@ class Case:
     runs_backward: bool = True
     in_worker_thread: bool = False
     library: str | None = None
-    in_tuple: bool = False  # the holder is a tuple of the values in question
+    bundle: type | None = None  # the holder is a tuple, list or dict of the values in question
 
     def spelled(self, form: str, otherwise: str) -> str:
         return (
@@ -101,8 +101,14 @@ def _release_at_backward(attribute: str) -> str:
 
 def growing_graph(case: Case, operations: frozenset[Operation]) -> Advice:
     holder = f"`{case.holder}`"
-    cut = f"tuple({case.dialect.detach.format('t')} for t in {{}})" if case.in_tuple else case.dialect.detach
-    detached = f"`{case.holder} = {cut.format(case.holder)}`"
+    each = case.dialect.detach.format("t")
+    cuts: dict[type | None, str] = {
+        None: case.dialect.detach.format(case.holder),
+        tuple: f"tuple({each} for t in {case.holder})",
+        list: f"[{each} for t in {case.holder}]",
+        dict: f"{{k: {each} for k, t in {case.holder}.items()}}",
+    }
+    detached = f"`{case.holder} = {cuts[case.bundle]}`"
     if case.holder.endswith(".grad"):
         how = f"accumulates a gradient that has a graph in {holder}, which then holds the graph of every step"
         fix = "set the gradients to None between steps, or use `torch.autograd.grad` with `create_graph=True`."

@@ -17,7 +17,6 @@ from unleak.diagnosis.statements import (
     added_item,
     arguments,
     first_name,
-    last_name,
     leaves,
     member,
     quote,
@@ -83,6 +82,7 @@ class Blamer:
         attempts: list[Callable[[], Blame | None]] = [
             lambda: self.for_reference(kept[0], values) if kept else None,
             lambda: self._item_store(holder, values),
+            lambda: self._rebuild(route[-1], values),
             lambda: self._library_store(names[-1], values) if names else None,
             lambda: self.for_reference(route[-1], values),
             lambda: self._unseen_store(names[-1]) if names else None,
@@ -112,18 +112,15 @@ class Blamer:
         if origin and origin.run:
             for store in origin.run.statement.stores:
                 if store.name in names or self._names(origin.run, store.target, array):
-                    return _blame(origin.run, store.value, direct=True)
+                    return _blame(origin.run, store.addend, direct=True)
         stores = (self.for_reference(step, [array]) for step in reversed(route[-2:]))
         return next(filter(None, stores), origin)
 
     def feeds_itself(self, route: list[Step]) -> bool:
         """Whether the line that updates the value at the end of `route` also reads it."""
         blame = self.for_update(route)
-        if blame is None or blame.run is None:
-            return False
-        name, parts = next(filter(None, map(name_of, reversed(route))), None), blame.run.statement.parts
-        mentions = sum(isinstance(part, ast.Name | ast.Attribute) and last_name(part) == name for part in parts)
-        return mentions > 1 or isinstance(parts[0], ast.AugAssign)
+        name = next(filter(None, map(name_of, reversed(route))), None)
+        return blame is not None and blame.run is not None and blame.run.statement.reads_and_writes(name)
 
     def for_handover(self, values: list[object]) -> Blame | None:
         """The last line that passed one of `values` to a call, or else the line that made it."""
@@ -227,6 +224,12 @@ class Blamer:
             )
             ranked.append(((*rank, run.order), _blame(run, store.value, direct=True)))
         return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
+
+    def _rebuild(self, step: Step, values: list[object]) -> Blame | None:
+        """The line that makes a larger holder out of the old one. A library's namesake is then a coincidence."""
+        name = name_of(step)
+        stores = self._named_stores(step, name) if name else ()
+        return self._best(((run, store) for run, store in stores if run.statement.reads_and_writes(name)), values)
 
     def _library_store(self, name: str, values: list[object]) -> Blame | None:
         """The user's call into library code that adds to a container of this name."""

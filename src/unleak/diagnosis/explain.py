@@ -23,7 +23,7 @@ from unleak.frameworks import FRAMEWORK_PACKAGES
 from unleak.heap import passive
 from unleak.heap.authors import Author
 from unleak.heap.roots import Anchor, Root
-from unleak.heap.shape import Role
+from unleak.heap.shape import ITEM, Role
 from unleak.heap.walk import Heap, Site, Step
 
 
@@ -103,6 +103,10 @@ class Explainer:
         orphan = sample.steps[0].target
         heap = self._snapshot.from_library(orphan)
         return self._held(samples.in_library(heap, orphan), growth) if heap else self._native(sample.held_by(orphan))
+
+    def is_of_latest_step(self, obj: object) -> bool:
+        marks, birth = self._evidence.marks, self._heap.shape(obj).birth(obj)
+        return len(marks) >= 2 and birth is not None and birth >= marks[-2]
 
     def notes(self) -> list[Finding]:
         return list(spent_state(self._heap, self.blamer(self._heap)))
@@ -186,16 +190,16 @@ class Explainer:
         value = next((index for index, step in enumerate(sample.kept) if step.target is array), -1)
         is_whole_item = tape is not None or sample.first(Role.FRAME) is not None
         way = sample.kept[: 1 if is_whole_item else value + 1]
-        in_tuple = type(sample.route[-1].source) is tuple and sample.route[-1].target is array
+        bundle = _bundle(heap, sample.route[-1]) if sample.route[-1].target is array else None
         return Case(
-            Chains(heap, lambda _: None).expression(sample.route[:-1] if in_tuple else sample.route),
+            Chains(heap, lambda _: None).expression(sample.route[:-1] if bundle else sample.route),
             blame and self.blamer(heap).name_for(blame, way),
             heap.shape(tape if array is None else array).dialect,
             array is not None and heap.shape(array).is_scalar(array),
             moment.runs_backward,
             moment.in_worker_thread,
             _library(sample, blame),
-            in_tuple,
+            bundle,
         )
 
     def _draft(self, sample: Sample, kind: Kind, words: Advice, blame: Blame | None, library: str | None) -> Draft:
@@ -214,6 +218,15 @@ class Explainer:
         nodes = heap.nodes[-2000:] if sample.first(Role.NODE) is not None else ()
         hides_memory = any(heap.shape(node).hides_memory(node) for node in nodes)
         return Draft(recognise(finding, heap, sample.steps, blamer), holder_link, hides_memory=hides_memory)
+
+
+def _bundle(heap: Heap, step: Step) -> type | None:
+    """The class of the container that has this array beside others like it, which all need the same cure."""
+    cls = type(step.source)
+    if cls is tuple:
+        return cls
+    items = [item for label, item in heap.edges(step.source) if label == ITEM] if cls is list or cls is dict else []
+    return cls if len(items) > 1 and all(heap.shape(item).birth(item) is not None for item in items) else None
 
 
 def _library(sample: Sample, blame: Blame | None) -> str | None:

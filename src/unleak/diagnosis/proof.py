@@ -101,25 +101,27 @@ class Prover:
     def _held(self, sample: Sample, growth: Growth, expected: int) -> Proof | None:
         heap = sample.heap
         tape = sample.first(Role.TAPE, sample.route)  # its parts hold the same arrays, and are no separate holders
-        route = self._older_part(heap, (sample if tape is None else sample.held_by(tape)).route)
+        whole = (sample if tape is None else sample.held_by(tape)).route
+        route = self._older_part(heap, whole)
         if not route:
             return None
-        if (
-            type(route[-1].source) is tuple and heap.shape(route[-1].target).role is Role.ARRAY
-        ):  # such as an LSTM's state
+        is_cut_short = len(route) < len(whole)  # as at a parameter, whose gradient shares its graph with the others'
+        is_in_tuple = type(route[-1].source) is tuple and heap.shape(route[-1].target).role is Role.ARRAY
+        if is_in_tuple:  # such as an LSTM's state
             route = route[:-1]
-        site = heap.sites.get(growth.key)
-        is_site = site is not None and any(obj is route[-1].target for obj in site.objects)
-        targets = site.objects if site and is_site else [route[-1].target]
+        target = route[-1].target
+        site = _site_of(heap, target)
+        targets = site.objects if site and (is_cut_short or site.key == growth.key) else [target]
         name = Chains(heap, lambda _: None).expression(route)
         first = self._cut(heap, targets)
         (freed,) = self._run(Trial([first]))
-        proof = Proof(f"{'Emptying' if _can_be_emptied(heap, targets[0]) else 'Dropping'} `{name}`", freed, expected)
+        action = f"{'Emptying' if _can_be_emptied(heap, target) else 'Dropping'} `{name}`"
+        proof = Proof(f"{action} and its like" if is_cut_short and len(targets) > 1 else action, freed, expected)
         if freed >= ENOUGH * expected:
             return proof
         rivals = list(self._rivals(growth, targets, expected))
-        others = [(cut, holder) for cut, holder in rivals if holder and holder.name != name]
-        passing = [cut for cut, holder in rivals if not holder or holder.name == name]
+        others = [(cut, holder) for cut, holder in rivals if holder and not _is_part(name, holder.name)]
+        passing = [cut for cut, holder in rivals if not holder or _is_part(name, holder.name)]
         amounts = self._run(Trial([_joined([first, *passing]), *(cut for cut, _ in others)], collects=True))
         if passing and amounts[0] > freed + 0.1 * expected:
             proof = replace(proof, action=f"{proof.action} and the latest step's other results")
@@ -149,18 +151,18 @@ class Prover:
             for site in keepers:
                 blocked += site.objects
                 if route := self._older_part(heap, heap.route(site.objects[-1])):
-                    objects = site.objects if route[-1].target is site.objects[-1] else [route[-1].target]
-                    yield self._cut(heap, objects), self._holder(heap, site, route, weights)
+                    older = _site_of(heap, route[-1].target) or site
+                    yield self._cut(heap, older.objects), self._holder(heap, site, route, weights)
 
     def _holder(self, heap: Heap, site: Site, route: list[Step], weights: dict[int, int]) -> Holder | None:
         blamer, obj = self._explainer.blamer(heap), route[-1].target
         below: list[Step] = []
-        if site.role is Role.ARRAY:
+        items = [Step(obj, *edge) for edge in heap.edges(obj) if heap.holder(edge[1]) is obj]
+        if site.role is Role.ARRAY or (items and all(self._explainer.is_of_latest_step(item.target) for item in items)):
             blame = blamer.for_update(route) if blamer.feeds_itself(route) else None
             if blame is None:
                 return None
         else:
-            items = [Step(obj, *edge) for edge in heap.edges(obj) if heap.holder(edge[1]) is obj]
             if len(items) < 3:
                 return None
             below = [next((item for item in reversed(items) if id(item.target) in weights), items[-1])]
@@ -217,6 +219,15 @@ class Prover:
 
 def _joined(cuts: list[Cut]) -> Cut:
     return Cut(sum((cut.dropped for cut in cuts), ()), sum((cut.holders for cut in cuts), ()))
+
+
+def _site_of(heap: Heap, obj: object) -> Site | None:
+    """None for an object's namespace, which is a part of that object."""
+    return next((site for site in heap.sites.values() if id(obj) in map(id, site.objects)), None)
+
+
+def _is_part(expression: str, whole: str) -> bool:
+    return expression == whole or expression.startswith((f"{whole}.", f"{whole}["))
 
 
 def _keeper(site: Site) -> Site:

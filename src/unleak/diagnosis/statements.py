@@ -28,6 +28,15 @@ class Store(NamedTuple):
     def name(self) -> str | None:
         return last_name(self.target)
 
+    @property
+    def addend(self) -> ast.expr | None:
+        """`x` for `total = total + x`, as for `total += x`. Otherwise the whole value."""
+        if isinstance(self.value, ast.BinOp) and isinstance(self.value.op, ast.Add):
+            for old, new in ((self.value.left, self.value.right), (self.value.right, self.value.left)):
+                if last_name(old) == self.name:
+                    return new
+        return self.value
+
 
 class Statement:
     """The simple statements on one line, and the header of a compound one."""
@@ -39,6 +48,11 @@ class Statement:
         self.parts = [*reversed(nodes), *(part for header in headers for part in ast.walk(header))]
         self.calls = [part for part in self.parts if isinstance(part, ast.Call)]
         self.stores = [store for part in self.parts for store in _stores(part)]
+
+    def reads_and_writes(self, name: str | None) -> bool:
+        """Given that it stores into the variable or attribute `name`."""
+        mentions = sum(isinstance(part, ast.Name | ast.Attribute) and last_name(part) == name for part in self.parts)
+        return mentions > 1 or isinstance(self.parts[0], ast.AugAssign)
 
 
 class Statements:
