@@ -96,6 +96,42 @@ CASES = [
         "stored-data", "values", OUTPUT,
     ),
     Case(
+        "a running statistic in each of two layers",
+        """
+        class Norm(nn.Module):
+            running = 0
+            def forward(self, x):
+                self.running = 0.9 * self.running + 0.1 * x.mean(0)  ## self.running = x.mean(0).detach()
+                return x
+        model = nn.Sequential(model[0], Norm(), model[1], model[2], Norm())
+        for step in range(30):
+            model(batch()).square().mean().backward()
+        """,
+        "growing-graph", "running", None, "Detach what goes into it",
+    ),
+    Case(
+        "itertools.cycle over fresh batches",
+        """
+        import itertools
+        fresh = (batch() for _ in range(1000))
+        batches = itertools.cycle(fresh)  ## batches = fresh
+        for step, x in zip(range(30), batches):
+            model(x).mean().backward()
+        """,
+        "stored-data", "batches", INPUT, "yield from", library="itertools", known="itertools-cycle",
+    ),
+    Case(
+        "a queue with a compiled inside",
+        """
+        import queue
+        results = queue.SimpleQueue()
+        for step in range(30):
+            output = model(batch()).detach()
+            results.put(output)  ## results.put(None)
+        """,
+        "stored-data", "results", OUTPUT, "in `results`",
+    ),
+    Case(
         "evaluation in a comprehension",
         """
         outputs = [model(batch()).mean() for _ in range(30)]  ## outputs = [model(batch()).mean().item() for _ in range(30)]

@@ -17,6 +17,7 @@ from unleak.diagnosis.statements import (
     added_item,
     arguments,
     first_name,
+    last_name,
     leaves,
     member,
     quote,
@@ -26,7 +27,7 @@ from unleak.heap import passive
 from unleak.heap.authors import Author
 from unleak.heap.python_shapes import CAPTURED, LOCAL
 from unleak.heap.roots import Anchor, Root
-from unleak.heap.shape import ITEM, KEY, Role, attribute_label
+from unleak.heap.shape import INTERNAL, ITEM, KEY, Role, attribute_label
 from unleak.heap.walk import Heap, Step
 
 _MOST_MEMBERS = 256
@@ -86,6 +87,7 @@ class Blamer:
             lambda: self._library_store(names[-1], values) if names else None,
             lambda: self.for_reference(route[-1], values),
             lambda: self._unseen_store(names[-1]) if names else None,
+            lambda: self._inside_compiled(route[-1]),
             lambda: self._handover(values),
             lambda: self._call_on([step.target for step in reversed(route)]),
             lambda: next(filter(None, map(self.origin, values)), None),
@@ -250,6 +252,14 @@ class Blamer:
             return None
         ((file, statement, store),) = found
         return Blame(source.locate(file, statement.line), value=store.value, direct=True)
+
+    def _inside_compiled(self, step: Step) -> Blame | None:
+        """A compiled object fills its own container when a method is called, or else of its own accord."""
+        if step.label != INTERNAL:
+            return None
+        name = self._heap.shape(step.source).name
+        makers = [run for run in self._runs if any(last_name(call.func) == name for call in run.statement.calls)]
+        return self._call_on([step.source]) or _latest(makers)
 
     def _callers(self, is_wanted: Callable[[CodeType], bool]) -> list[Run]:
         return [run for run in self._runs if any(is_wanted(code) for line in run.lines for code in line.calls.values())]

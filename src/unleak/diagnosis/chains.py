@@ -69,7 +69,7 @@ class Chains:
 
     def expression(self, route: list[Step]) -> str:
         """The holder as the program would write it, or the end of that where the path is no expression."""
-        head, rest = self._head(route)
+        head, rest = self._head(route[:-1] if len(route) > 1 and route[-1].label == INTERNAL else route)
         trailing = list(itertools.takewhile(is_expression, reversed(rest)))
         if len(trailing) == len(rest):
             return head.via + "".join(self._spell(step) for step in rest)

@@ -107,6 +107,9 @@ def _slows_down(intervals: list[_Interval], lump: float) -> bool:
     middle = sum(steps <= half for steps in itertools.accumulate(interval.steps for interval in intervals))
     for split in {middle, len(intervals) - 1} - {0}:
         early, late = intervals[:split], intervals[split:]
+        counted = [interval for interval in early if interval.exact]
+        if counted and all(interval.exact for interval in late):  # too few steps would make an early pace look high
+            early = counted
         least = 0.55 if all(interval.exact for interval in intervals) else 0.2
         if sum(i.gain for i in late) + lump < least * _slope(early) * sum(i.steps for i in late):
             return True

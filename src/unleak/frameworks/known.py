@@ -20,10 +20,12 @@ class KnownLeak:
     explanation: str
     fix: str
     call: str = ""
-    versions: tuple[str, str] = ("0", "9999")
+    versions: tuple[str, str] | None = None  # the oldest and the newest, unless it is all
     kind: Kind | None = None  # where the walk cannot see enough to tell
 
     def affects_loaded_version(self) -> bool:
+        if self.versions is None:
+            return self.library in sys.modules
         module = passive.attributes(sys.modules.get(self.library))
         version = module.get("__version__") or passive.attributes(module.get("config")).get("version")
         oldest, newest = self.versions
@@ -106,5 +108,13 @@ KNOWN_LEAKS = (
         "stores a solution of `odeint_adjoint` on the module that was solved, and the solution's `ctx` holds that "
         "module. Once the solution is indexed or is a tuple, Python's collector cannot see the cycle.",
         "Import `odeint_adjoint` from `unleak.ode`, store the solution detached, or run with `--collect`.",
+    ),
+    KnownLeak(
+        "itertools-cycle",
+        "itertools",
+        r"^held .*\bcycle <internal>",
+        "makes an `itertools.cycle`, which saves every item of its first pass in order to repeat them. "
+        "Over a data loader, that is the whole data set.",
+        "Start the iterable anew instead: `while True: yield from loader`.",
     ),
 )

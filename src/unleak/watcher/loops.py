@@ -84,11 +84,10 @@ class Loop:
             loop = loop.parent
 
     def tick(self, window: int, now: Progress) -> None:
-        """An iteration has ended. Those that ended between two windows are estimated from the time."""
+        """An iteration has ended."""
         ticks = 1
         if self.window != window:
-            if self.latest and self.period:
-                ticks = max(1, round((now.seconds - self.latest.seconds) / self.period))
+            ticks = max(1, round(self._missed(now)))
             self.window, self.seen, self.first = window, 0, now
             self.marks.clear()
         elif self.first:
@@ -100,6 +99,17 @@ class Loop:
         self.longest_pass = max(self.longest_pass, self.this_pass)
         self.latest = now
         self.marks.append(now.clock)
+
+    def _missed(self, now: Progress) -> float:
+        """The iterations since the last window. Time gives too few, since traced ones are slower. The framework's
+        clock gives them exactly, if each has moved it on by as much.
+        """
+        if not (self.latest and self.period):
+            return 0
+        strides = {after - before for before, after in itertools.pairwise(self.marks)}
+        stride = strides.pop() if len(strides) == 1 and len(self.marks) == self.marks.maxlen else 0
+        by_clock = (now.clock - self.latest.clock) / stride if stride else 0
+        return max((now.seconds - self.latest.seconds) / self.period, by_clock)
 
     def state(self) -> LoopState:
         location = source.locate(self.span.file, self.span.header)
