@@ -117,3 +117,28 @@ def test_a_full_disk_costs_only_the_file(workspace):
     outcome = workspace.unleak("run", "--json", "/dev/full", workspace.write(LEAK, prelude=TORCH))
     assert outcome.status == 3 and "kept.append(loss)" in outcome.stderr
     assert outcome.stderr.count("No space left on device") == 1
+
+
+@pytest.mark.parametrize(("stored", "verdict"), [("loss", "leak"), ("loss.item()", "clean")])
+def test_a_thread_that_is_inside_malloc_at_every_fork(workspace, stored, verdict):
+    outcome = workspace.diagnose(
+        f"""
+        import ctypes, threading
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        blocks = []
+        def trim():
+            blocks.extend(map(libc.malloc, [9000] * 10_000))
+            list(map(libc.free, map(ctypes.c_void_p, blocks[::2])))
+            ready.set()
+            any(map(lambda _: libc.malloc_trim(0) < 0, iter(int, 1)))  # it locks the arena for each pass over the holes
+        ready = threading.Event()
+        threading.Thread(target=trim, daemon=True).start()
+        ready.wait()
+        losses = []
+        for step in range(30):
+            loss = model(batch()).mean()
+            losses.append({stored})
+        """
+    )
+    assert outcome.verdict == verdict, outcome.stderr

@@ -296,3 +296,11 @@ def test_a_clean_report_accounts_for_the_steps_that_were_not_counted(workspace):
     )
     assert outcome.verdict == "clean" and 1 <= outcome.report["flat_seconds"] <= 9, outcome.stderr
     assert "memory stayed flat for another" in " ".join(outcome.stderr.split())
+
+
+def test_steps_between_windows_are_counted_by_the_graphs_that_they_record(workspace):
+    outcome = workspace.diagnose(
+        "total = torch.zeros((), requires_grad=True)\nfor n in range(150_000):\n    total = total + 1"
+    )
+    steps, held = outcome.finding["history"][-1]
+    assert steps > 10_000 and held / steps == pytest.approx(outcome.finding["bytes_per_step"], rel=0.1)

@@ -67,3 +67,10 @@ def test_garbage_that_is_collected_often_does_not(item, period):
 def test_estimated_steps_allow_a_longer_pause_between_lumps(pause, is_growing):
     lumps = [Point(5 * window + step, 1000 * window, window) for window in range(6) for step in (0, 2)]
     assert bool(steady([*lumps, Point(25 + pause, 5000, 5)])) == is_growing
+
+
+@pytest.mark.parametrize(("last_rate", "is_growing"), [(100, True), (0, False)])
+def test_too_few_estimated_steps_do_not_make_a_counted_pace_look_slow(last_rate, is_growing):
+    first = [Point(step, 100 * step, 1) for step in (2, 5, 8, 11)]
+    second = [Point(1000 + step, 2_000_000 + last_rate * step, 2) for step in (0, 2000)]
+    assert bool(steady(first + second)) == is_growing

@@ -54,16 +54,18 @@ class Children:
         return last or sorted(self._growing, key=lambda growth: growth.gain)[-1:]
 
     def _keep_watch(self) -> None:
-        started, cost = time.monotonic(), 0.0
-        while not self._is_over.wait(max(0.1, min((time.monotonic() - started) / 100, 5.0), 100 * cost)):
-            before = time.thread_time()
-            with contextlib.suppress(psutil.Error):
-                if self.snapshots:
-                    self._read_all()
-            cost = time.thread_time() - before
+        """Finding the children means reading every process of the machine, so it is done less often."""
+        started = next_search = time.monotonic()
+        pids: set[int] = set()
+        while not self._is_over.wait(max(0.1, min((time.monotonic() - started) / 100, 5.0))):
+            if self.snapshots and time.monotonic() >= next_search:
+                before = time.thread_time()
+                with contextlib.suppress(psutil.Error):
+                    pids = {child.pid for child in psutil.Process(self._program).children(recursive=True)}
+                next_search = time.monotonic() + 100 * (time.thread_time() - before)
+            self._read_all(pids - set(self.ours))
 
-    def _read_all(self) -> None:
-        pids = {child.pid for child in psutil.Process(self._program).children(recursive=True)} - set(self.ours)
+    def _read_all(self, pids: set[int]) -> None:
         for pid in self._living.keys() - pids:
             if growth := self._judge(pid):
                 self._growing.append(growth)

@@ -20,6 +20,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, final
 
+from unleak.watcher import arenas
+
 _CLONE_NUMBERS = {"x86_64": 56, "aarch64": 220}
 _CLONE_PARENT = 0x8000
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -97,6 +99,7 @@ class _Forker:
 
 def isolate(keep: int) -> None:
     """In the copy: let go of the program's files, and be the first to go when memory or the parent does."""
+    arenas.unlock()
     null = os.open(os.devnull, os.O_RDWR)
     # Closing them would free their numbers for our own use, and a file object that is freed writes to its number.
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {keep}:
