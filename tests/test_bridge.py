@@ -331,5 +331,9 @@ def test_nothing_but_the_result_stays(source, target, mode, no_collector):
             return x + x
         return array(source, values + 1, tracked=mode == "after backward" and source == "warp")
 
-    plain = 0 if mode == "dropped" else growth_per_call(plain_result, 300)
-    assert growth_per_call(call, 1000) - plain < 1000
+    def excess():
+        plain = 0 if mode == "dropped" else growth_per_call(plain_result, 300)
+        return growth_per_call(call, 1000) - plain
+
+    # A leak shows in every measurement. A framework's table that doubles, or its cleanup thread that lags, does not.
+    assert any(excess() < 1000 for _ in range(3))

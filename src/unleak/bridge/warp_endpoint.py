@@ -85,7 +85,9 @@ def _sharing(host: Any, dtype: Any, shape: tuple[int, ...]) -> Array:
 
 def _on_host(array: Array) -> Any:
     host = getattr(array, "_unleak_host", None)
-    return host if host is not None else np.asarray(array) if array.size else array.numpy()
+    if host is not None and host.flags.writeable:  # NumPy takes a plain capsule as read-only, and will not export that
+        return host
+    return np.asarray(array) if array.size else array.numpy()
 
 
 def _track(array: Array) -> None:
