@@ -10,12 +10,13 @@ from unleak.watcher.channel import SnapshotTaken, Stream, stream_pair
 
 
 @pytest.fixture
-def queue():
-    """A backlog of three snapshots of two nests, each with the end on which its copy would wait."""
-    backlog, pairs = Backlog(), [stream_pair() for _ in range(3)]
+def queue(request):
+    """A backlog with a snapshot for each (nest, window), and the ends on which their copies would wait."""
+    moments = getattr(request, "param", [(1, 1), (1, 1), (2, 1)])
+    backlog, pairs = Backlog(), [stream_pair() for _ in moments]
     snapshots = [
-        Waiting(SnapshotTaken(os.getpid(), nest), Stream(ours))
-        for nest, (ours, _) in zip([1, 1, 2], pairs, strict=True)
+        Waiting(SnapshotTaken(os.getpid(), *moment), Stream(ours))
+        for moment, (ours, _) in zip(moments, pairs, strict=True)
     ]
     for snapshot in snapshots:
         backlog.add(snapshot)
@@ -49,8 +50,11 @@ def test_walks_do_not_overlap_without_the_memory_for_it(queue, monkeypatch):
     assert told(ends) == [True, None, None]
 
 
-def test_only_a_snapshot_of_the_same_nest_supersedes(queue):
+@pytest.mark.parametrize("queue", [[(1, 1), (1, 1), (1, 2), (1, 2), (1, 2), (2, 2)]], indirect=True)
+def test_the_first_of_each_window_and_the_last_of_each_nest_are_not_superseded(queue):
     backlog, snapshots, _ = queue
-    assert backlog.is_superseded(snapshots[0])
-    backlog.remove_oldest()
-    assert not backlog.is_superseded(snapshots[1])
+    superseded = []
+    for snapshot in snapshots:
+        superseded.append(backlog.is_superseded(snapshot))
+        backlog.remove_oldest()
+    assert superseded == [False, True, False, True, False, False]

@@ -69,6 +69,10 @@ HEALTHY = {
         "from collections import deque\nreplay = deque(maxlen=500)\nfor n in range(60):\n    replay.append(batch())"
     ),
     "a buffer that fills long after the first window": "for n in range(9000):\n    step()\n    del kept[:-1500]",
+    "a buffer that fills in a heap that is slow to walk": (
+        "ballast = [{str(i): [object()]} for i in range(150_000)]\n"
+        "for n in range(15_000):\n    step()\n    del kept[:-1500]"
+    ),
     "a sawtooth": "for n in range(60):\n    step()\n    if n % 25 == 24:\n        kept.clear()",
     "a reset in each epoch": "for epoch in range(3):\n    kept.clear()\n    for n in range(60):\n        step()",
     "a dataset built before training": (

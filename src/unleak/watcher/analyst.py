@@ -148,7 +148,7 @@ class Analyst:
             self._on_leak(finding)
 
     def _is_needless(self, snapshot: Waiting) -> bool:
-        """Once a leak is certain, the latest snapshot shows whether it went on. The others are not worth a wait."""
+        """Once a leak is certain, a window's two ends show whether it went on. The rest are not worth a wait."""
         is_settled = self._is_slow and self._assessment.has_certain_leak(snapshot.taken.nest)
         return is_settled and self._backlog.is_superseded(snapshot)
 

@@ -20,6 +20,7 @@ class Waiting:
     taken: SnapshotTaken
     stream: Stream
     has_started: bool = False
+    opens_window: bool = False
 
 
 class Backlog:
@@ -28,10 +29,13 @@ class Backlog:
     def __init__(self) -> None:
         self._waiting: deque[Waiting] = deque()
         self._at_once = 1
+        self._latest_window = 0
         self._lock = threading.Lock()
 
     def add(self, snapshot: Waiting) -> None:
         with self._lock:
+            snapshot.opens_window = snapshot.taken.window != self._latest_window
+            self._latest_window = snapshot.taken.window
             self._waiting.append(snapshot)
 
     def remove_oldest(self) -> None:
@@ -39,7 +43,11 @@ class Backlog:
             self._waiting.popleft()
 
     def is_superseded(self, snapshot: Waiting) -> bool:
-        """Whether a later one of the same loops waits too."""
+        """Whether a later one of the same loops waits too. The first of a window always counts, since it takes
+        two in one window to show that growth has stopped.
+        """
+        if snapshot.opens_window:
+            return False
         with self._lock:
             return any(other is not snapshot and other.taken.nest == snapshot.taken.nest for other in self._waiting)
 

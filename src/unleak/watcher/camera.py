@@ -49,7 +49,8 @@ class Camera:
                 finally:
                     os._exit(0)
             self._waiting.append(copy and copy.pid)
-            self._line.send(SnapshotTaken(copy and copy.pid, evidence.moment.nest), theirs.fileno())
+            taken = SnapshotTaken(copy and copy.pid, evidence.moment.nest, evidence.moment.window)
+            self._line.send(taken, theirs.fileno())
             if copy is None:
                 theirs.close()
                 with passive.collector_off():

@@ -45,6 +45,7 @@ class SnapshotTaken:
 
     pid: int | None  # None if it is being read in the program's own process
     nest: int
+    window: int
 
 
 class Stream:

@@ -17,6 +17,7 @@ _OPENING_CREDIT = 3.0  # seconds, for finding new loops
 _LEAST_GROWTH = 256_000
 _LEAST_RESIDENT_GROWTH = 16_000_000
 _LONGEST_REST = 60.0
+_PLATEAU_BACKOFF = 8
 _LONGEST_MUTE = 0.5
 
 
@@ -80,7 +81,9 @@ class Lookout:
         growth = self._growth()
         is_rested = now - closed_at >= min((now - self._started) / 3, _LONGEST_REST)
         is_affordable = is_rested and spent <= 1.0 + _ALLOWANCE * (now - self._started)
-        has_levelled = self._last_opened <= self._last_rise + 0.05 and now - self._last_rise > max(0.15, age / 10)
+        # One look at the plateau may be too brief to settle it, so more follow, ever more rarely.
+        level_when_seen = self._last_opened - self._last_rise
+        has_levelled = now - self._last_rise > max(0.15, age / 10, _PLATEAU_BACKOFF * level_when_seen)
         if growth >= self._threshold and (is_rested or not expects_growth):
             self._threshold = 2 * growth  # so that these, which ignore the allowance, stay few
         elif not ((is_affordable and growth >= _LEAST_GROWTH) or (expects_growth and has_levelled)):
