@@ -23,6 +23,11 @@ class Camera:
         self._waiting: deque[int | None] = deque()  # the copies that the analyst has yet to judge
         fork.prepare()
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether so many snapshots wait to be judged that few more windows would get theirs."""
+        return len(self._waiting) > _MOST_WAITING / 2
+
     def discard_oldest(self) -> None:
         if (pid := self._waiting.popleft()) and not self._sibling:
             copies.end(pid)

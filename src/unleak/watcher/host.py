@@ -45,8 +45,9 @@ class Host:
         """Whether the meters or the analyst call for another. `closed_at` has a time for each untraced thread."""
         self.uplink.listen()
         self.lookout.read_meters(is_watching=not closed_at)
-        expects_growth = self.uplink.expects_growth
-        return bool(closed_at) and self.lookout.wants_another_look(max(closed_at), self.spent, expects_growth)
+        return bool(closed_at) and self.lookout.wants_another_look(
+            max(closed_at), self.spent, self.uplink.expects_growth, self.uplink.camera.is_behind
+        )
 
     def stop(self) -> None:
         raise NotImplementedError

@@ -73,7 +73,7 @@ class Lookout:
     def runs_program(self, top: FrameType) -> bool:
         return any(self._codes.of(frame).author in (Author.USER, Author.LIBRARY) for frame in frames.stack(top))
 
-    def wants_another_look(self, closed_at: float, spent: float, expects_growth: bool) -> bool:
+    def wants_another_look(self, closed_at: float, spent: float, expects_growth: bool, is_behind: bool) -> bool:
         """Whether memory has grown, or growth that was found has to be checked again."""
         now = time.monotonic()
         self._first_closed = self._first_closed or closed_at
@@ -84,7 +84,10 @@ class Lookout:
         # One look at the plateau may be too brief to settle it, so more follow, ever more rarely.
         level_when_seen = self._last_opened - self._last_rise
         has_levelled = now - self._last_rise > max(0.15, age / 10, _PLATEAU_BACKOFF * level_when_seen)
-        if growth >= self._threshold and (is_rested or not expects_growth):
+        if is_behind and self._threshold > _LEAST_GROWTH:
+            if not has_levelled:  # the growth is among the snapshots that wait, so the room that is left is for its end
+                return False
+        elif growth >= self._threshold and (is_rested or not expects_growth):
             self._threshold = 2 * growth  # so that these, which ignore the allowance, stay few
         elif not ((is_affordable and growth >= _LEAST_GROWTH) or (expects_growth and has_levelled)):
             return False
