@@ -5,6 +5,7 @@ python benchmarks/run_cost.py --programs FILE...    the seconds added to each, a
 """
 
 import argparse
+import atexit
 import json
 import os
 import random
@@ -61,7 +62,8 @@ class Runner:
             start_new_session=True,
         )
         if b"ready\n" not in self._process.stdout:
-            sys.exit(f"the loop did not start under {tool}")
+            sys.exit(f"the loop did not start under {tool}; the peers are in benchmarks/requirements.txt")
+        atexit.register(self._kill)  # a stopped group would outlive an interrupted benchmark
         os.killpg(self._process.pid, signal.SIGSTOP)
         self._process.stdin.close()
 
@@ -76,9 +78,13 @@ class Runner:
         """The seconds that a step took."""
         if self._process.poll() is not None:
             sys.exit(f"the loop ended early under {self._process.args}")
-        os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._kill()
         return self.seconds / int.from_bytes(self._counter.read_bytes(), sys.byteorder)
+
+    def _kill(self):
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
 
 
 def slowdown(kind, options):
