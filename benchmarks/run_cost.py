@@ -9,12 +9,14 @@ import atexit
 import json
 import os
 import random
+import re
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -35,11 +37,26 @@ def command(tool, program, *arguments):
 
 
 def run(*words):
-    """Its output, its seconds, and the peak resident bytes of its largest process."""
+    """Its output and its seconds."""
     started = time.perf_counter()
-    with subprocess.Popen(command(*words), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        output, usage = process.stdout.read(), os.wait4(process.pid, 0)[2]
-    return output, time.perf_counter() - started, usage.ru_maxrss * 1024
+    output = subprocess.run(command(*words), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True).stdout
+    return output, time.perf_counter() - started
+
+
+def anonymous_bytes():
+    return 1024 * int(re.search(r"AnonPages: +(\d+)", Path("/proc/meminfo").read_text())[1])
+
+
+def weigh(*words):
+    """Its seconds and its peak bytes. The whole machine is metered: no process's size shows the pages that a copy
+    duplicates.
+    """
+    before = peak = anonymous_bytes()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run, *words)
+        while not wait([running], timeout=0.02).done:
+            peak = max(peak, anonymous_bytes())
+    return running.result()[1], peak - before
 
 
 def loop(tool, *arguments):
@@ -112,13 +129,18 @@ def pause(options):
 
 
 def heap(options):
-    """The loop gets four snapshots, which are walked one after the other."""
-    for objects in (1_000_000, 10_000_000):
-        plain, watched = (run(tool, HERE / "large_heap.py", objects, objects // 10) for tool in ("python", "unleak"))
-        (finding,) = json.loads(REPORT.read_text())["findings"]
-        added, walks = watched[1] - plain[1], len(finding["history"])
-        print(f"{objects:,} objects: {added:.1f} s added in all, {added / walks:.1f} s for each of {walks} snapshots,")
-        print(f"  which takes {(watched[2] - plain[2]) / 1e6:.0f} MB more than the program's {plain[2] / 1e6:.0f} MB")
+    """The loop gets four snapshots. Once it has ended, they are walked on as many cores as there are."""
+    costs = {1_000_000: [], 10_000_000: []}
+    for _ in range(options.rounds):
+        for objects, rounds in costs.items():
+            words = HERE / "large_heap.py", objects, objects // 10
+            plain, watched = weigh("python", *words), weigh("unleak", *words)
+            (_finding,) = json.loads(REPORT.read_text())["findings"]
+            seconds, size = watched[0] - plain[0], watched[1] - plain[1]
+            rounds.append((seconds, size))
+            print(f"{objects:,} objects: +{seconds:.1f} s, +{size / 1e6:.0f} MB to {plain[1] / 1e6:.0f} MB", flush=True)
+    small, large = ([statistics.median(column) for column in zip(*rounds, strict=True)] for rounds in costs.values())
+    print(f"ten times the heap: {large[0] / small[0]:.1f}x the time, {large[1] / small[1]:.1f}x the memory")
 
 
 def million(options):

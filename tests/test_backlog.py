@@ -3,6 +3,7 @@
 import os
 import select
 
+import psutil
 import pytest
 
 from unleak.watcher.backlog import Backlog, Waiting
@@ -43,7 +44,8 @@ def test_walks_overlap_only_once_the_program_has_ended(queue, monkeypatch):
 
 
 def test_walks_do_not_overlap_without_the_memory_for_it(queue, monkeypatch):
-    monkeypatch.setattr("unleak.watcher.backlog.free_memory", lambda: 1_000_000)
+    two_measured_walks = 3 * psutil.Process().memory_info().rss
+    monkeypatch.setattr("unleak.watcher.backlog.free_memory", lambda: two_measured_walks)
     backlog, _, ends = queue
     backlog.program_has_ended()
     backlog.start_oldest(with_laboratory=True)

@@ -13,6 +13,7 @@ from unleak.watcher.channel import SnapshotTaken, Stream
 from unleak.watcher.meters import free_memory
 
 _MOST_AT_ONCE = 4  # what one diagnosis needs
+_WALK_SIZE = 2  # times its copy's: at worst it duplicates every page, and its own tables take as much again
 
 
 @dataclass
@@ -65,8 +66,8 @@ class Backlog:
         """Each gets a laboratory, because what the earlier ones will show is not known yet."""
         for count, snapshot in enumerate(itertools.islice(self._waiting, 1, self._at_once), 2):
             with contextlib.suppress(psutil.Error):
-                # At worst a walk duplicates every page of its copy.
-                if (pid := snapshot.taken.pid) and count * psutil.Process(pid).memory_info().rss < free_memory():
+                pid = snapshot.taken.pid
+                if pid and count * _WALK_SIZE * psutil.Process(pid).memory_info().rss < free_memory():
                     _start(snapshot, with_laboratory=True)
 
 
