@@ -304,7 +304,15 @@ def test_a_clean_report_accounts_for_the_steps_that_were_not_counted(workspace):
 
 def test_steps_between_windows_are_counted_by_the_graphs_that_they_record(workspace):
     outcome = workspace.diagnose(
-        "total = torch.zeros((), requires_grad=True)\nfor n in range(150_000):\n    total = total + 1"
+        """
+        import sys, time
+        total = torch.zeros((), requires_grad=True)
+        for n in range(100_000):
+            total = total + 1
+            while n == 90_000 and sys.gettrace() is None:  # when the next window opens depends on the clock
+                time.sleep(0.05)
+        """
     )
     steps, held = outcome.finding["history"][-1]
-    assert steps > 10_000 and held / steps == pytest.approx(outcome.finding["bytes_per_step"], rel=0.1)
+    assert 89_000 < steps <= 100_000, outcome.stderr
+    assert held / steps == pytest.approx(outcome.finding["bytes_per_step"], rel=0.1)
