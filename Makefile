@@ -2,26 +2,44 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+DEMO := $(VENV)-demo
+# All that starts no program, and then one whole run of each way in.
+QUICK := $(addprefix tests/analysis/test_,replay.py shapes.py children.py) tests/heap tests/journal tests/report tests/test_layout.py tests/test_series.py \
+	$(addprefix tests/agent/test_,hooks.py pacer.py windows.py) tests/snapshot/test_blame.py \
+	$(addprefix tests/supervisor/test_,backlog.py listener.py) tests/native/test_analysis.py tests/bridge/test_types.py \
+	tests/fix/test_rewriting.py tests/test_docs.py
 
-.PHONY: demo test test-old lint benchmark
+.PHONY: demo test test-quick test-newest test-gpu test-old lint benchmark
 
 # The example leaks, so status 3 is the right answer.
-demo: $(READY)
-	$(BIN)/unleak run examples/validation.py; test $$? -eq 3
+demo: $(DEMO)/.ready
+	$(DEMO)/bin/unleak run examples/validation.py; test $$? -eq 3
 
 test: $(READY)
 	$(BIN)/pytest -n auto --maxprocesses 4
+
+test-quick: $(READY)
+	$(BIN)/pytest -n auto --maxprocesses 4 $(QUICK)
+
+test-newest:
+	tests/versions.sh newest-python $(VENV)-newest
+	tests/versions.sh free-threaded $(VENV)-free-threaded
+
+# It installs nothing, so $(PYTHON) must have the frameworks. See docs/gpu.md.
+test-gpu:
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) tests/gpu/standalone.py $(ARGS)
 
 # Old frameworks that leak in ways the current ones do not. They need an environment of their own.
 test-old:
 	$(PYTHON) -m venv $(VENV)-old
 	$(VENV)-old/bin/pip install -q torch==2.13.0 'numpy<2' drjit==0.4.6 warp-lang==0.9.0 pytest pytest-timeout -e .
-	$(VENV)-old/bin/pytest tests/old_versions.py
+	$(VENV)-old/bin/pytest tests/frameworks/old_versions.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 benchmark: $(READY)
 	$(BIN)/pip install -q -r benchmarks/requirements.txt
@@ -30,4 +48,11 @@ benchmark: $(READY)
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/newer-burn fsrs-rs-python==0.8.2  # the healthy twin
+	touch $@
+
+# PyTorch warns if NumPy is missing.
+$(DEMO)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(DEMO)
+	$(DEMO)/bin/pip install -q -c requirements-dev.txt torch numpy -e .
 	touch $@

@@ -26,6 +26,32 @@ def training():
     optimizer.step()
 
 
+class Samples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 32_000
+
+    def __getitem__(self, index):
+        return torch.randn(64, 128).mean(0)
+
+
+def epochs(persistent):
+    loader = torch.utils.data.DataLoader(Samples(), 64, num_workers=4, persistent_workers=persistent)
+    while True:
+        yield from loader
+
+
+batches = epochs(kind == "workers")
+
+
+def workers():
+    model(next(batches)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+new_workers = workers
+
+
 def tiny():
     return (weight * 2).sum()
 

@@ -1,7 +1,11 @@
-"""A short, leaky loop in a process with many objects and a long graph: python large_heap.py OBJECTS NODES."""
+"""A short loop in a process with many static objects: python large_heap.py DATA OBJECTS LEAK.
+
+It prints the time at which the loop starts.
+"""
 
 import os
 import sys
+import time
 
 import torch
 
@@ -12,18 +16,42 @@ class Sample:
         self.fields = {"span": (index, float(index))}
 
 
-objects, nodes = map(int, sys.argv[1:])
-samples = list(map(Sample, range(objects // 4)))  # an instance, a list, a dict and a tuple each
+def row(index):
+    return {"tokens": [index, index + 1], "span": (index, float(index)), "text": f"row {index}"}
+
+
+def loaded(objects):
+    """By a loop, which unleak watches too."""
+    rows = []
+    for index in range(objects // 4):
+        rows.append(row(index))
+    time.sleep(0.5)  # as building a model would take. unleak needs a moment to notice that a long loop has ended
+    return rows
+
+
+# Numbers are not counted as objects.
+DATA = {
+    "dicts": lambda objects: list(map(row, range(objects // 4))),  # a dict, a list, a tuple and a string each
+    "instances": lambda objects: list(map(Sample, range(objects // 4))),  # with a list, a dict and a tuple each
+    "tuples": lambda objects: list(enumerate(map(str, range(objects // 2)))),
+    "words": lambda objects: dict(zip(map(str, range(objects)), range(objects), strict=True)),
+    "loaded": loaded,
+    "nodes": lambda objects: sum([1] * objects, torch.zeros((), requires_grad=True)),  # one long graph
+}
+
+kind, objects, leak = sys.argv[1:]
+data = DATA[kind](int(objects))
 weight = torch.ones(100_000, requires_grad=True)
-
-
-def long_graph():
-    total = torch.zeros((), requires_grad=True)
-    return sum([1] * nodes, total)
-
-
-chain = long_graph()
 losses = []
-for _ in range(12):
-    losses.append(weight.exp().sum())
+print(time.monotonic(), flush=True)
+for step in range(12):
+    features = weight.exp()
+    if leak == "beside":
+        losses.append(features.sum())
+    elif leak == "appended":
+        data.append({"loss": features.sum()})
+    elif leak == "tensors":
+        data[step * 997]["loss"] = features.sum()
+    elif leak == "arrays":
+        data[step * 997]["features"] = features.detach().numpy().copy()
 os._exit(0)  # taking all this apart is no part of the diagnosis

@@ -15,13 +15,13 @@ from pathlib import Path
 from unleak.native import heaptrack, recording
 
 ROUNDS = 3
-BURN = [sys.executable, str(Path(__file__).parent.parent / "tests/native/burn_training.py"), "50"]
+BURN = [sys.executable, str(Path(__file__).parent.parent / "tests/native/programs/burn_training.py"), "50"]
 TORCH = [sys.executable, "-c", "import torch"]
 
 
-def record(command, file):
+def record(command, file, raw_file):
     tool = heaptrack.find()
-    recorder = heaptrack.Recorder(tool, file)
+    recorder = heaptrack.Recorder(tool, file, raw_file)
     started = time.perf_counter()
     environment = tool.environment({"PYTHONMALLOC": "malloc"}, recorder.output)
     subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
@@ -31,9 +31,9 @@ def record(command, file):
 
 
 def reading_speed(name, command):
-    with tempfile.TemporaryFile(buffering=0) as file:
-        seconds = record(command, file)
-        size, times = file.tell(), []
+    with tempfile.TemporaryFile(buffering=0) as file, tempfile.TemporaryFile(buffering=0) as raw_file:
+        seconds = record(command, file, raw_file)
+        size, times = file.tell() + raw_file.tell(), []
         for _ in range(ROUNDS):
             file.seek(0)
             started = time.process_time()

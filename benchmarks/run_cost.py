@@ -6,23 +6,36 @@ python benchmarks/run_cost.py --programs FILE...    the seconds added to each, a
 
 import argparse
 import atexit
+import contextlib
 import json
 import os
 import random
 import re
+import resource
+import select
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+
+import psutil
 
 HERE = Path(__file__).parent
 FOLDER = tempfile.TemporaryDirectory()
 REPORT = Path(FOLDER.name, "report.json")
 TURN_SECONDS = 0.1
+METER_SECONDS_BEFORE_LOOP, METER_SECONDS = 0.5, 0.05
+# For large_heap.py: the kind of data, the number of its objects, and where the leak is.
+HEAPS = [
+    "dicts 0 beside",
+    "nodes 100000 beside",
+    *(f"{data} {objects} beside" for objects in (10**6, 10**7) for data in ("dicts", "tuples", "instances", "words")),
+    *(f"dicts {objects} {leak}" for objects in (10**6, 10**7) for leak in ("none", "appended", "tensors", "arrays")),
+    *(f"loaded {objects} beside" for objects in (10**6, 10**7)),
+]
 TOOLS = {
     "python": [],
     "python again": [],  # shows the noise that is left
@@ -43,20 +56,51 @@ def run(*words):
     return output, time.perf_counter() - started
 
 
-def anonymous_bytes():
-    return 1024 * int(re.search(r"AnonPages: +(\d+)", Path("/proc/meminfo").read_text())[1])
+def family_bytes():
+    """The anonymous memory of all descendants, in which a page that several share counts once."""
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(OSError):
+            found = re.search(r"Pss_Anon: +(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text())
+            total += 1024 * int(found[1]) if found else 0
+    return total
 
 
-def weigh(*words):
-    """Its seconds and its peak bytes. The whole machine is metered: no process's size shows the pages that a copy
-    duplicates.
+def peak_bytes(*words):
+    """Metering slows the program, so this is a run of its own. All is stopped for each reading: one that a fork or
+    an exit overlapped would count shared pages twice.
     """
-    before = peak = anonymous_bytes()
-    with ThreadPoolExecutor() as pool:
-        running = pool.submit(run, *words)
-        while not wait([running], timeout=0.02).done:
-            peak = max(peak, anonymous_bytes())
-    return running.result()[1], peak - before
+    peak, pipes = 0, {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen(command(*words), start_new_session=True, **pipes)
+    try:
+        while process.poll() is None:
+            os.killpg(process.pid, signal.SIGSTOP)
+            if (reading := family_bytes()) > peak:
+                peak = max(peak, min(reading, family_bytes()))
+            os.killpg(process.pid, signal.SIGCONT)
+            select.select([process.stdout], [], [], METER_SECONDS_BEFORE_LOOP)  # it prints as its loop starts
+            time.sleep(METER_SECONDS)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    return peak
+
+
+def processor_seconds():
+    """Of all descendants that have ended. Those whose parent had ended before them are not counted."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def costs(*words):
+    """Its seconds in all and from the start of its loop, its processor seconds and its peak bytes."""
+    peak, before = peak_bytes(*words), processor_seconds()
+    loop_started, seconds = run(*words)
+    return seconds, time.monotonic() - float(loop_started), processor_seconds() - before, peak
+
+
+def findings():
+    return [finding for finding in json.loads(REPORT.read_text())["findings"] if finding["severity"] != "note"]
 
 
 def loop(tool, *arguments):
@@ -121,6 +165,18 @@ def slowdown(kind, options):
         print(f"  {tool:12} {statistics.median(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f})", flush=True)
 
 
+def helpers(options):
+    count, program = 100, Path(FOLDER.name, "helpers.py")
+    program.write_text(
+        "import subprocess, sys, time\nstarted = time.perf_counter()\n"
+        f"for _ in range({count}):\n    subprocess.run([sys.executable, '-c', 'import json'])\n"
+        "print(time.perf_counter() - started)"
+    )
+    for tool in ("python", "unleak"):
+        seconds = min(float(run(tool, program)[0]) for _ in range(options.rounds))
+        print(f"a helper under {tool}: {1e3 * seconds / count:.1f} ms")
+
+
 def pause(options):
     print("longest step with 1 GB resident")
     for _ in range(options.rounds):
@@ -130,17 +186,38 @@ def pause(options):
 
 def heap(options):
     """The loop gets four snapshots. Once it has ended, they are walked on as many cores as there are."""
-    costs = {1_000_000: [], 10_000_000: []}
-    for _ in range(options.rounds):
-        for objects, rounds in costs.items():
-            words = HERE / "large_heap.py", objects, objects // 10
-            plain, watched = weigh("python", *words), weigh("unleak", *words)
-            (_finding,) = json.loads(REPORT.read_text())["findings"]
-            seconds, size = watched[0] - plain[0], watched[1] - plain[1]
-            rounds.append((seconds, size))
-            print(f"{objects:,} objects: +{seconds:.1f} s, +{size / 1e6:.0f} MB to {plain[1] / 1e6:.0f} MB", flush=True)
-    small, large = ([statistics.median(column) for column in zip(*rounds, strict=True)] for rounds in costs.values())
-    print(f"ten times the heap: {large[0] / small[0]:.1f}x the time, {large[1] / small[1]:.1f}x the memory")
+    print("added by unleak: seconds in all, from the loop on, of the processor; memory (the program's); lines found")
+    for case in options.heaps:
+        words, added, own, lines = (HERE / "large_heap.py", *case.split()), [], [], set()
+        for _ in range(options.rounds):
+            plain, watched = costs("python", *words), costs("unleak", *words)
+            added.append([more - less for more, less in zip(watched, plain, strict=True)])
+            own.append(plain[-1])
+            lines.add(
+                ", ".join(f["blame"]["source"].strip() if f["blame"] else f["kind"] for f in findings()) or "none"
+            )
+        *seconds, size = map(statistics.median, zip(*added, strict=True))
+        memory = f"{size / 1e6:+5.0f} MB ({statistics.median(own) / 1e6:.0f} MB)"
+        figures = " ".join(f"{figure:+5.1f} s" for figure in seconds) + f" {memory}"
+        print(f"  {case:26} {figures:44} {' | '.join(sorted(lines))}", flush=True)
+
+
+def trainer(options):
+    """The program times `train()` itself, so imports and the walks after its end are left out of the ratio."""
+    for variant in ("healthy", "leaky"):
+        ratios, added, verdicts = [], [], set()
+        for _ in range(options.rounds):
+            order = random.sample(["python", "unleak"], 2)
+            runs = {tool: run(tool, HERE / "hf_trainer.py", variant) for tool in order}
+            plain, watched = (json.loads(runs[tool][0].splitlines()[-1])["seconds"] for tool in ("python", "unleak"))
+            ratios.append(watched / plain)
+            added.append(runs["unleak"][1] - runs["python"][1])
+            verdicts.add(json.loads(REPORT.read_text())["verdict"])
+        print(
+            f"Trainer, {variant}: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}) of "
+            f"{plain:.1f} s, {statistics.median(added):+.1f} s in all; {' or '.join(sorted(verdicts))}",
+            flush=True,
+        )
 
 
 def million(options):
@@ -155,7 +232,7 @@ def programs(files, rounds):
     for file in files:
         added.append(statistics.median(run("unleak", file)[1] - run("python", file)[1] for _ in range(rounds)))
         share = ""
-        for finding in [f for f in json.loads(REPORT.read_text())["findings"] if f["severity"] != "note"][:1]:
+        for finding in findings()[:1]:
             held = dict(finding["history"]).get(finding["proved_step"])
             proved.append(finding["proved_bytes"] / held if held else 0)
             share = f"{proved[-1]:.0%} proved"
@@ -167,8 +244,12 @@ def programs(files, rounds):
 PARTS = {
     "training": lambda options: slowdown("training", options),
     "python": lambda options: slowdown("python", options),
+    "workers": lambda options: slowdown("workers", options),
+    "new_workers": lambda options: slowdown("new_workers", options),
+    "helpers": helpers,
     "pause": pause,
     "heap": heap,
+    "trainer": trainer,
     "million": million,
 }
 
@@ -179,6 +260,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=["unleak", "memray", "scalene"])
     parser.add_argument("--programs", nargs="+", type=Path)
+    parser.add_argument("--heaps", nargs="+", default=HEAPS, metavar="'DATA OBJECTS LEAK'")
     options = parser.parse_args()
     random.seed(0)
     if options.programs:

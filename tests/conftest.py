@@ -15,6 +15,8 @@ UNLEAK = [sys.executable, "-m", "unleak"]
 # A shell makes its background jobs ignore Ctrl-C, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+os.environ.pop("GITHUB_ACTIONS", None)  # or the leaks of the tests would be annotated
+
 # Dr.Jit aborts the process with LLVM 15 or 16, which it would find first.
 LLVM = os.environ.get("DRJIT_LIBLLVM_PATH") or next(iter(glob.glob("/usr/lib/*/libLLVM-19.so")), "")
 if LLVM:
@@ -32,6 +34,19 @@ model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 8))
 def batch():
     return torch.randn(128, 64)
 """
+
+# For a program that must not go on until the snapshots that it has forked so far have been judged.
+WAIT_FOR_SNAPSHOTS = """\
+def wait_for_snapshots():
+    import contextlib, time, psutil
+    def is_snapshot(process):
+        with contextlib.suppress(psutil.Error):
+            return process != me and process.cmdline() == me.cmdline()
+    me = psutil.Process()
+    while any(map(is_snapshot, me.parent().children(recursive=True))):
+        time.sleep(0.02)
+"""
+HAS_MONITORING = sys.version_info >= (3, 12)
 
 
 @dataclass
@@ -112,3 +127,22 @@ class Workspace:
 @pytest.fixture
 def workspace(tmp_path):
     return Workspace(tmp_path)
+
+
+@pytest.fixture
+def start_job(workspace):
+    """Starts a program by itself, and waits until it is ready to be attached to."""
+    from support.jobs import PRELUDE, Job
+
+    jobs = []
+
+    def start(source, prelude="", command=(sys.executable,)):
+        jobs.append(
+            job := Job(workspace, workspace.start(*command, workspace.write(source, prelude=PRELUDE + prelude)))
+        )
+        assert "ready" in job.process.stdout.readline(), job.process.stderr.read()
+        return job
+
+    yield start
+    for job in jobs:
+        job.kill()

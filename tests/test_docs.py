@@ -1,5 +1,7 @@
 """The examples on the page of each way in. A line that is only a comment is something that the example prints."""
 
+import importlib
+import inspect
 import re
 from pathlib import Path
 
@@ -45,6 +47,17 @@ def test_the_notebook_example_in_ipythons_terminal(workspace):
 
 
 def test_every_link_leads_somewhere():
-    for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):
+    for page in (*DOCS.parent.glob("*.md"), *DOCS.rglob("*.md")):
         for target in re.findall(r"\]\(([^):#]+)[#)]", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_api_page_has_every_public_name_with_its_signature():
+    documented = dict(re.findall(r"^\| `(unleak[\w.]+)(\(.*?\))?` \|", (DOCS / "api.md").read_text(), re.MULTILINE))
+    modules = map(importlib.import_module, ("unleak", "unleak.autograd", "unleak.ode"))
+    public = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    assert documented.keys() == public.keys()
+    for name, written in documented.items():
+        if written:
+            bare = [each.replace(annotation=each.empty) for each in inspect.signature(public[name]).parameters.values()]
+            assert written == str(inspect.Signature(bare))

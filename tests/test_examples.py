@@ -15,6 +15,12 @@ def test_the_readme_opens_with_the_demos_real_report(workspace):
     assert findings in (EXAMPLES.parent / "README.md").read_text()
 
 
+def test_the_page_on_the_peak_opens_with_a_real_report(workspace):
+    program = workspace.write((EXAMPLES / "language_model.py").read_text(), "examples/language_model.py")
+    report = workspace.unleak("peak", program).stderr
+    assert "PEAK" in report and report.strip() in (EXAMPLES.parent / "docs/peak.md").read_text()
+
+
 @pytest.mark.parametrize("name", [pytest.param("render_with_torch_loss", marks=needs_llvm), "simulation_in_a_model"])
 def test_it_optimises_and_does_not_leak(workspace, name):
     outcome = workspace.run(EXAMPLES / f"{name}.py")

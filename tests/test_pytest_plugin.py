@@ -70,9 +70,28 @@ def test_the_marker_fails_leaky_tests_only(workspace, options):
     assert "local of test_leaky()" in outcome.stdout and "assert 1 == 2" in outcome.stdout, outcome.stdout
     assert "the marker is written no_leak(*, tolerance=0, steps=50)" in outcome.stdout
     if options:
-        assert re.search(r"test_it.py +\d+ +1 ", outcome.stdout), (
-            outcome.stdout
-        )  # only the misspelt test's body is missed
+        assert re.search(r"test_it.py +\d+ +0 ", outcome.stdout), outcome.stdout
+
+
+def test_the_marker_on_a_case_with_its_own_event_loop(workspace):
+    source = """
+        import asyncio, unittest, pytest
+        kept = []
+        @pytest.mark.no_leak(steps=12)
+        class TestIt(unittest.IsolatedAsyncioTestCase):
+            async def test_leaky(self):
+                await asyncio.sleep(0)
+                kept.append(bytes(50_000))
+            async def test_healthy(self):
+                await asyncio.sleep(0)
+                kept[:] = [bytes(50_000)]
+    """
+    outcome = workspace.python("-m", "pytest", "-rA", workspace.write(source, "test_it.py"))
+    assert re.findall(r"^(PASSED|FAILED) \S+::(\w+)", outcome.stdout, re.MULTILINE) == [
+        ("PASSED", "test_healthy"),
+        ("FAILED", "test_leaky"),
+    ], outcome.stdout
+    assert re.search(r"test_it.py:7 +kept.append", outcome.stdout), outcome.stdout
 
 
 def test_an_unmarked_test_runs_once_and_loads_nothing_of_the_engine(workspace):

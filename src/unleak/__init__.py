@@ -1,9 +1,10 @@
 """Finds, frees and prevents memory leaks in programs that use automatic differentiation."""
 
 import importlib
-from typing import TYPE_CHECKING
 
-__all__ = ["assert_no_leak", "check", "collect", "held", "top", "watch", "why", "wrap"]
+TYPE_CHECKING = False  # `typing` is slow to load
+
+__all__ = ["assert_no_leak", "check", "collect", "held", "step", "top", "watch", "watch_process", "why", "wrap"]
 
 # Each is imported when it is first used, since every pytest run and every watched program imports this package.
 _HOMES = {
@@ -12,14 +13,18 @@ _HOMES = {
     "collect": "collector",
     "held": "api.questions",
     "load_ipython_extension": "api.magic",
+    "step": "api.marks",
     "top": "api.questions",
     "watch": "api.steps",
+    "watch_process": "api.process",
     "why": "api.questions",
     "wrap": "bridge",
 }
 
 if TYPE_CHECKING:
     from unleak.api.assertions import assert_no_leak
+    from unleak.api.marks import step
+    from unleak.api.process import watch_process
     from unleak.api.questions import held, top, why
     from unleak.api.steps import check, watch
     from unleak.bridge import wrap
@@ -29,7 +34,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'unleak' has no attribute {name!r}")
-        found = globals()[name] = getattr(importlib.import_module(f"unleak.{_HOMES[name]}"), name)
+        with importlib.import_module("unleak.shadowing").standard_modules():
+            found = globals()[name] = getattr(importlib.import_module(f"unleak.{_HOMES[name]}"), name)
         return found
 
     def __dir__() -> list[str]:

@@ -1,3 +1,14 @@
-from unleak.cli.main import entry_point
+from typing import NoReturn
 
-entry_point()
+from unleak.shadowing import put_standard_library_first
+
+
+def main() -> NoReturn:
+    put_standard_library_first()
+    from unleak.cli.main import entry_point
+
+    entry_point()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,9 +1,11 @@
 """The report's data and its JSON form."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
-from typing import final
+from typing import Any, NamedTuple, final
+
+from unleak.edits import Edit
 
 FORMAT = 1
 
@@ -36,9 +38,13 @@ class Kind(StrEnum):
     RECOMPILATION = "recompilation"
     WAITING_CYCLE = "waiting-cycle"
     HIDDEN_CYCLE = "hidden-cycle"
+    STRANDED_THREAD = "stranded-thread"
+    EXIT_HANDLERS = "exit-handlers"
+    KEPT_REFERENT = "kept-referent"
     STORED_DATA = "stored-data"
     NATIVE_GROWTH = "native-growth"
     CHILD_GROWTH = "child-growth"
+    COPIED_PAGES = "copied-pages"
 
 
 @final
@@ -66,6 +72,19 @@ class Loop:
 
     location: Location
     steps: int
+    is_estimated: bool = False  # not all the steps were counted
+    is_call: bool = False  # the steps are the calls of the function at this line
+    function: str = ""  # its name
+
+
+@dataclass(frozen=True)
+class WatchedLoop:
+    """What the meter showed at the ends of a loop's steps."""
+
+    loop: Loop
+    history: tuple[tuple[int, int], ...] = ()  # (step, bytes in use)
+    bound: int | None = None  # the most growth per step, after warm-up, that it does not rule out
+    bytes_per_step: int = 0  # if it grew steadily
 
 
 @dataclass(frozen=True)
@@ -85,6 +104,27 @@ class Holder:
 
 
 @dataclass(frozen=True)
+class SavedArray:
+    """One array that a graph keeps for backward."""
+
+    operation: str
+    name: str  # under which the operation keeps it
+    object: str
+    bytes: int  # of all the memory that it pins, which is more than its own for a view
+    device: str
+    is_shared: bool  # the program holds this memory anyway, as it does a parameter
+    is_repeated: bool  # an earlier entry has the same memory
+
+
+class Advice(NamedTuple):
+    """The words of a finding. Code is in backticks."""
+
+    explanation: str  # it continues the blamed line, as its subject
+    fix: str
+    edits: tuple[Edit, ...] = ()  # those that `fix` describes come first
+
+
+@dataclass(frozen=True)
 class Frame:
     """One call in a native stack."""
 
@@ -92,6 +132,30 @@ class Frame:
     module: str
     location: Location | None = None
     offset: int | None = None  # within the module, for a function that has no name
+
+
+@dataclass(frozen=True)
+class Process:
+    """One of a job's."""
+
+    name: str  # such as "rank 1"
+    pid: int
+    host: str
+    verdict: Verdict
+    steps: int = 0
+    work: int = 0  # 1 if it had snapshots or ran steps that are calls, 2 if it called models, 3 if it recorded graphs
+    is_brief: bool = False  # it had too few steps for a verdict, and did not grow
+
+
+@dataclass(frozen=True)
+class Share:
+    """A finding's rate in one process."""
+
+    name: str
+    pid: int
+    host: str
+    bytes_per_step: int
+    loop_line: int = 0  # rates compare only where the steps are the same
 
 
 @dataclass(frozen=True)
@@ -114,11 +178,21 @@ class Finding:
     proof: str = ""  # what was cut in a copy of the process, and with what result
     proved_bytes: int | None = None  # what that freed
     proved_step: int | None = None
-    # `unleak native` knows no steps and no holders. It fills these instead.
+    # `unleak native` knows no steps. It fills these instead.
     bytes_per_second: int = 0
     allocations_per_second: float = 0.0
     stack: tuple[Frame, ...] = ()  # the blamed frame, then its callers
     timeline: tuple[tuple[int, int], ...] = ()  # (millisecond, bytes held)
+    interval: tuple[int, int] | None = None  # in which the bytes per step lie
+    process: str = ""  # the name of the one whose figures these are
+    shares: tuple[Share, ...] = ()  # of all that have this cause
+    held_bytes: int | None = None  # by its holder, when `unleak attach` left
+    held_is_partial: bool = False  # only what came while unleak watched could be counted
+    edits: tuple[Edit, ...] = ()  # for `unleak fix` to try
+
+    @classmethod
+    def advised(cls, severity: Severity, kind: Kind, advice: Advice, *others: Any, **named: Any) -> "Finding":
+        return replace(cls(severity, kind, advice.explanation, advice.fix, *others, **named), edits=advice.edits)
 
 
 @dataclass(frozen=True)
@@ -145,7 +219,11 @@ class Report:
     largest_holders: tuple[Holder, ...] = ()  # when an out-of-memory error ended the program
     seconds: float | None = None  # the length of a native recording
     seconds_left: int | None = None
+    most_bytes_per_second: int | None = None  # that any call stack can be gaining, in a clean native report
     flat_seconds: int = 0  # in which no step was counted, because the meters showed nothing to look at
+    watched: tuple[WatchedLoop, ...] = ()  # the report's loop comes first, where the verdict is clean
+    processes: tuple[Process, ...] = ()
+    holders_now: tuple[Holder, ...] = ()  # the largest, when `unleak attach` left without a finding
 
     @property
     def bytes_per_second(self) -> int:

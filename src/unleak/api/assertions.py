@@ -6,7 +6,7 @@ from numbers import Real
 from unleak.api.results import ShownReport
 from unleak.api.steps import STEPS, check
 from unleak.findings import Severity, Verdict
-from unleak.render import words
+from unleak.sizes import size
 
 
 def assert_no_leak(step: Callable[[], object], *, tolerance: float = 0, steps: int = STEPS) -> None:
@@ -31,9 +31,9 @@ def complaint(report: ShownReport, tolerance: float, excused: Collection[str] = 
     rate = sum(finding.bytes_per_step for finding in growing)
     if rate <= tolerance:
         return ""
-    beyond = f", and the tolerance is {words.size(round(tolerance))}" if tolerance else ""
+    beyond = f", and the tolerance is {size(round(tolerance))}" if tolerance else ""
     fingerprints = ", ".join(f'"{finding.fingerprint}"' for finding in growing)
     return (
-        f"memory grows by {words.size(rate)} per step{beyond}\n\n{report}\n\n"
+        f"memory grows by {size(rate)} per step{beyond}\n\n{report}\n\n"
         f"To accept this, put it into pyproject.toml:\n\n[tool.unleak]\nignore = [{fingerprints}]"
     )

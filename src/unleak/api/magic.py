@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from unleak import accepted
+from unleak.agent.loop_agent import LoopAgent
 from unleak.api.results import ShownReport
 from unleak.api.starting import start
-from unleak.watcher.agent import Agent
-from unleak.watcher.channel import Settings
+from unleak.protocol import Settings
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -39,21 +39,18 @@ def _run(shell: Any, cell: str) -> object:
         return eval(value, shell.user_global_ns, shell.user_ns)
 
     fingerprints = accepted.fingerprints(Path.cwd())
-    started = start(lambda line: Agent(Settings(line), sibling=False), fingerprints, announces=False)
+    started = start(lambda descriptor: LoopAgent(Settings(descriptor), sibling=False), fingerprints, announces=False)
     if isinstance(started, ShownReport):
         display(started)
         return run_cell()
-    (agent, assistant), failure = started, None
+    failure = None
     try:
-        agent.start()
+        started.agent.start()
         return run_cell()
     except BaseException as error:
         failure = error
         raise
     finally:
-        agent.finish(failure)
+        report = started.finish(failure)
         del failure
-        try:
-            display(ShownReport.of(assistant.finish()))
-        finally:
-            agent.uplink.camera.discard_all()
+        display(report)

@@ -1,42 +1,45 @@
 """Questions to ask at a prompt."""
 
+from unleak.agent import questions
 from unleak.api.results import Listing
-from unleak.diagnosis.holders import largest_holders, programs_chains, strays_chain
-from unleak.diagnosis.saved_arrays import SavedArray, saved_arrays
-from unleak.findings import Holder
+from unleak.findings import Holder, SavedArray
 from unleak.frameworks import Readers
 from unleak.heap import passive
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import Role
 from unleak.heap.walk import is_followed
-from unleak.render import listings
-from unleak.watcher import survey
+from unleak.report import listings
+from unleak.snapshot.holders import largest_holders, orphans_chain, programs_chains
+from unleak.snapshot.saved_arrays import saved_arrays
 
 _MOST_CHAINS = 6
 
 
 def why(obj: object) -> Listing[Holder]:
     """The chains of references that keep `obj` alive, also those through an autograd graph."""
+    if obj is None:
+        raise TypeError("unleak.why was given None. If that came from a weak reference, its object is already freed.")
     if not is_followed(obj):
-        raise TypeError("unleak.why does not follow numbers, None or short strings. Ask about what contains it.")
+        raise TypeError("unleak.why does not follow numbers or short strings. Ask about what contains it.")
     address = id(obj)  # a closure that captured it would be one more holder
-    found = survey.ask(lambda snapshot: programs_chains(snapshot.heap, passive.at(address), _MOST_CHAINS))
-    found = found or survey.ask(lambda snapshot: strays_chain(snapshot, passive.at(address)), with_garbage=True)
+    found = questions.ask(lambda snapshot: programs_chains(snapshot.heap, passive.at(address), _MOST_CHAINS))
+    found = found or questions.ask(lambda snapshot: orphans_chain(snapshot, passive.at(address)), with_garbage=True)
     return Listing.of(found, listings.chains)
 
 
 def held(tensor: object) -> Listing[SavedArray]:
     """What the graph of `tensor` keeps: each saved tensor, with its operation and its size."""
+    questions.refuse_unsupported()
     shape = Readers().shape(type(tensor))
     if shape is None or shape.role is not Role.ARRAY:
         raise TypeError(f"unleak.held takes a tensor, not {passive.class_name(type(tensor))}.")
     subject = Root(Anchor.LOCAL, "held", [("tensor", tensor)])
-    return Listing.of(survey.ask(lambda snapshot: saved_arrays(snapshot.heap, tensor), [subject]), listings.saved)
+    return Listing.of(questions.ask(lambda snapshot: saved_arrays(snapshot.heap, tensor), [subject]), listings.saved)
 
 
 def top(count: int = 10) -> Listing[Holder]:
     """The `count` largest holders of memory just now."""
     if count < 1:
         raise ValueError(f"count must be 1 or more, not {count}")
-    found = survey.ask(lambda snapshot: largest_holders(snapshot, count), with_garbage=True)
+    found = questions.ask(lambda snapshot: largest_holders(snapshot, count), with_garbage=True)
     return Listing.of(found, listings.largest)

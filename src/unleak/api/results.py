@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Self, TypeVar
 
 from unleak.findings import Report
-from unleak.render import listings, terminal
+from unleak.report import listings, terminal
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

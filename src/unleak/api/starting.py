@@ -1,29 +1,81 @@
-"""Starts watching from inside the program, which has to go on if that fails."""
+"""Starts an agent and its supervisor from inside the program, which has to go on if that fails."""
 
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from pathlib import Path
+from typing import Generic, TypeVar
 
+from unleak import frameworks
+from unleak.agent.base import Agent
 from unleak.api.results import ShownReport
-from unleak.findings import Verdict
-from unleak.frameworks import AUTHORS
-from unleak.watcher.assistant import Assistant
-from unleak.watcher.copies import describe_failure
-from unleak.watcher.host import Host
+from unleak.findings import Report, Verdict
+from unleak.heap import interpreter
+from unleak.process import channel
+from unleak.process.copies import describe_failure
+from unleak.protocol import Ended, Supervise
 
-H = TypeVar("H", bound=Host)
+A = TypeVar("A", bound=Agent)
+
+_START = "import sys; sys.path += sys.argv[4:]; from unleak.supervisor.standalone import serve; serve(*sys.argv[1:4])"
+_INSTALLED_IN = str(Path(__file__).parents[2])
+
+
+class Supervised(Generic[A]):
+    def __init__(self, make_agent: Callable[[int], A], order: Supervise) -> None:
+        ours, theirs = channel.stream_pair()
+        self._stream = channel.Stream(ours)
+        supervisors_end, self._agents_end = channel.datagram_pair()
+        descriptors = [end.fileno() for end in (theirs, supervisors_end, self._agents_end)]
+        path = [*(entry for entry in sys.path if isinstance(entry, str) and entry), _INSTALLED_IN]
+        with theirs, supervisors_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _START, *map(str, descriptors), *path],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                start_new_session=True,  # Ctrl-C is for the program
+            )
+        try:
+            self._stream.send(order)
+            self.agent = make_agent(self._agents_end.fileno())
+        except BaseException:
+            self._end_supervisor()
+            raise
+
+    def finish(self, error: BaseException | None) -> ShownReport:
+        """`error` is what has ended the steps, if anything."""
+        try:
+            self.agent.finish(error)
+            return ShownReport.of(self._report())
+        finally:
+            self._end_supervisor()
+            self.agent.connection.snapshots.discard_all()
+
+    def _report(self) -> Report:
+        try:
+            self._stream.send(Ended())
+            return self._stream.receive(Report)
+        except (EOFError, OSError):
+            return Report(Verdict.INCONCLUSIVE, reason="The process that compares the snapshots ended early.")
+
+    def _end_supervisor(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._stream.connection.close()
+        self._agents_end.close()
 
 
 def start(
-    host: Callable[[int], H], fingerprints: Collection[str], announces: bool
-) -> tuple[H, Assistant] | ShownReport:
-    """`host` is given the descriptor of the line to the assistant. A report says why there are neither."""
-    assistant = None
+    make_agent: Callable[[int], A], accepted: Collection[str], announces: bool, folder: str = ""
+) -> Supervised[A] | ShownReport:
+    """`make_agent` is given the descriptor of its socket. A report says why there is no agent."""
+    if refusal := interpreter.UNSUPPORTED or frameworks.refusal():
+        return ShownReport(Verdict.INCONCLUSIVE, reason=refusal)
     try:
-        assistant = Assistant(fingerprints, announces)
-        return host(assistant.line.fileno()), assistant
+        return Supervised(make_agent, Supervise(os.getpid(), frozenset(accepted), announces, folder))
     except Exception as error:
-        if assistant:
-            assistant.finish()
-        if AUTHORS.program_frames(error):
+        if frameworks.AUTHORS.program_frames(error):
             raise
         return ShownReport(Verdict.INCONCLUSIVE, reason=f"unleak could not start watching: {describe_failure(error)}.")

@@ -10,6 +10,9 @@ from types import FrameType, MethodType
 from typing import Generic, TypeVar, cast
 
 from unleak import accepted
+from unleak.agent import questions
+from unleak.agent.loop_agent import LoopAgent
+from unleak.agent.step_agent import StepAgent
 from unleak.api.results import ShownReport
 from unleak.api.starting import start
 from unleak.findings import Report
@@ -17,12 +20,8 @@ from unleak.frameworks import AUTHORS
 from unleak.heap import frames, passive
 from unleak.heap.authors import Author
 from unleak.heap.roots import Anchor, Root
-from unleak.render import terminal
-from unleak.watcher import survey
-from unleak.watcher.agent import Agent
-from unleak.watcher.analyst import ENOUGH_STEPS
-from unleak.watcher.assistant import Assistant
-from unleak.watcher.session import Session
+from unleak.report import terminal
+from unleak.thresholds.pacing import FEWEST_STEPS
 
 T = TypeVar("T")
 
@@ -42,36 +41,36 @@ class Watched(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         iterator = iter(self._iterable)
-        return iterator if Agent.is_at_work else self._steps(iterator)  # the agent finds this loop by itself
+        return iterator if LoopAgent.at_work else self._steps(iterator)  # it finds this loop by itself
 
     def _steps(self, iterator: Iterator[T]) -> Iterator[T]:
         subjects = [
             Root(Anchor.LOCAL, "watch", [("iterable", self._iterable), ("iterator", iterator)], kept_by="the loop")
         ]
         place = callers_line()
-        started = start(lambda line: Session(line, *place, subjects), self._accepted, announces=True)
-        if isinstance(started, Report):
+        started = start(lambda descriptor: StepAgent(descriptor, *place, subjects), self._accepted, announces=True)
+        if isinstance(started, ShownReport):
             self._deliver(started)
             yield from iterator
             return
-        session, assistant = started
+        agent = started.agent
         atexit.unregister(_list_holders_at_exhaustion)
         atexit.register(_list_holders_at_exhaustion)
         try:
             while True:
-                session.begin_step(sys._getframe().f_back)
+                agent.begin_step(sys._getframe().f_back)
                 try:
                     yield next(iterator)  # with no name for the item, which would keep it
                 except StopIteration:
                     return
-                session.end_step()
+                agent.end_step()
         finally:
-            # At exit the assistant reports by itself, and a forked child has nothing to report.
-            if not sys.is_finalizing() and os.getpid() == session.pid:
-                self._deliver(_finish(session, assistant, None))
+            # At exit the supervisor reports by itself, and a forked child has nothing to report.
+            if not sys.is_finalizing() and os.getpid() == agent.pid:
+                self._deliver(started.finish(None))
 
-    def _deliver(self, report: Report) -> None:
-        self.report = ShownReport.of(report)
+    def _deliver(self, report: ShownReport) -> None:
+        self.report = report
         show(report)
 
 
@@ -79,7 +78,7 @@ def _list_holders_at_exhaustion() -> None:
     """An iterator is never told what ended its loop. At exit the error is known, and its frames are still alive."""
     with contextlib.suppress(Exception):  # the program's own traceback is the one to read
         error = vars(sys).get("last_value")
-        if error is not None and (holders := survey.holders_at_exhaustion(error)):
+        if error is not None and (holders := questions.holders_at_exhaustion(error)):
             terminal.print_exhaustion(holders, sys.stderr)
 
 
@@ -105,8 +104,8 @@ def _subject(step: object) -> Root:
 def refuse_bad_arguments(step: object, steps: object) -> None:
     if not callable(step):
         raise TypeError("step must be a function of no arguments. Pass `step`, not `step()`")
-    if type(steps) is not int or steps < ENOUGH_STEPS:
-        raise ValueError(f"steps must be a whole number, {ENOUGH_STEPS} or more")
+    if type(steps) is not int or steps < FEWEST_STEPS:
+        raise ValueError(f"steps must be a whole number, {FEWEST_STEPS} or more")
 
 
 def repeat(
@@ -116,28 +115,28 @@ def repeat(
     subjects: Sequence[Root],
     fingerprints: Collection[str],
 ) -> ShownReport:
-    started = start(lambda line: Session(line, *place, subjects), fingerprints, announces=False)
-    if isinstance(started, Report):
+    started = start(lambda descriptor: StepAgent(descriptor, *place, subjects), fingerprints, announces=False)
+    if isinstance(started, ShownReport):
         return started
-    session, assistant = started
+    agent = started.agent
     try:
         for _ in range(steps):
-            session.begin_step(None)
+            agent.begin_step(None)
             step()
-            session.end_step()
+            agent.end_step()
     except BaseException as error:
-        report = _finish(session, assistant, error)
+        report = started.finish(error)
         if report.findings or report.largest_holders:
             show(report)
         raise
-    return ShownReport.of(_finish(session, assistant, None))
+    return started.finish(None)
 
 
 def callers_line() -> tuple[str, int]:
     """The user's line that led here, or else the library's."""
 
     def rank(frame: FrameType) -> int:
-        author = AUTHORS.of_code(frame.f_code.co_filename, frame.f_globals)
+        author = AUTHORS.of_frame(frame)
         is_typed = frame.f_globals.get("__name__") == "__main__" and author is Author.PLATFORM
         return 0 if author is Author.USER or is_typed else 2 if author is Author.UNLEAK else 1
 
@@ -148,11 +147,3 @@ def callers_line() -> tuple[str, int]:
 def show(report: Report) -> None:
     with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is gone, closed or None
         terminal.print_report(report, sys.stderr)
-
-
-def _finish(session: Session, assistant: Assistant, error: BaseException | None) -> Report:
-    try:
-        session.finish(error)
-        return assistant.finish()
-    finally:
-        session.uplink.camera.discard_all()

@@ -29,6 +29,8 @@ def wrap(source: str | ModuleType, target: str | ModuleType) -> Callable[[Functi
             call = Call(bridge)
             return call.result(caller.call(call, call.take_arguments(args, kwargs)))
 
+        caller.hide_from_compiler(wrapped)
+        callee.hide_from_compiler(wrapped)
         return wrapped
 
     return decorate

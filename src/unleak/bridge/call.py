@@ -5,84 +5,87 @@ cycle, so a result that is dropped frees everything at once.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from unleak.bridge import registry, trees
-from unleak.bridge.endpoint import Arrays, Endpoint, Recording
+from unleak.bridge.endpoint import Array, Arrays, Endpoint, Recording, convert
+from unleak.bridge.passing import Passed, Route
 
 
-@dataclass(frozen=True, slots=True)
 class Bridge:
-    function: Callable[..., Any]
-    source: Endpoint
-    target: Endpoint
-    cache: dict[str, Any] = field(default_factory=dict)  # the target's, for as long as the function lives
+    __slots__ = ("cache", "function", "route", "source", "target")
+
+    def __init__(self, function: Callable[..., Any], source: Endpoint, target: Endpoint) -> None:
+        self.function, self.source, self.target = function, source, target
+        self.route = Route(source, target)
+        self.cache: dict[str, Any] = {}  # the target's, for as long as the function lives
 
 
 class Hollow:
     """A tree with its arrays taken out."""
 
-    __slots__ = ("layout", "leaves", "positions")
+    __slots__ = ("layout", "leaves", "places")
 
     def __init__(self) -> None:
         self.layout: trees.Layout = None
         self.leaves: list[Any] = []
-        self.positions: list[int] = []
+        self.places: trees.Places = ()
 
-    def take(self, tree: Any, endpoint: Endpoint, role: str) -> Arrays:
+    def take(self, tree: Any, endpoint: Endpoint, role: str, once: bool) -> list[Array]:
+        """With `once`, an array that occurs twice is taken once, and so is one array on the other side too."""
         leaves = self.leaves = []
-        self.layout, self.positions = trees.flatten(tree, leaves), []
-        arrays = []
+        self.layout = trees.flatten(tree, leaves)
+        arrays: list[Array] = []
+        indices: dict[int, int] = {}
+        places = []
         for position, leaf in enumerate(leaves):
             if (owner := registry.owner(type(leaf))) is endpoint:  # type: ignore[arg-type]
-                arrays.append(leaf)
-                self.positions.append(position)
+                index = indices.setdefault(id(leaf) if once else position, len(arrays))
+                if index == len(arrays):
+                    arrays.append(leaf)
+                places.append((position, index))
                 leaves[position] = None
             elif owner is not None:
                 raise TypeError(
                     f"unleak.wrap: {role} is a {owner.name} array, but should be a {endpoint.name} array. "
                     "Convert it or close over it, or check the order of `source` and `target`."
                 )
+        self.places = tuple(places)
         return arrays
 
-    def filled_leaves(self, arrays: Arrays) -> list[Any]:
-        leaves = self.leaves.copy()
-        for position, array in zip(self.positions, arrays, strict=True):
-            leaves[position] = array
-        return leaves
-
     def fill(self, arrays: Arrays) -> Any:
-        return trees.unflatten(self.layout, iter(self.filled_leaves(arrays)))
+        return trees.fill(self.layout, self.leaves, self.places, arrays)
 
 
 class Call:
     """Bare arrays in, and one array out, is the usual case. It needs no trees: those are then None."""
 
-    __slots__ = ("arguments", "bridge", "returned")
+    __slots__ = ("arguments", "bridge", "returned", "shares_arguments")
 
     def __init__(self, bridge: Bridge) -> None:
         self.bridge = bridge
         self.arguments: Hollow | None = None
         self.returned: Hollow | None = None
+        self.shares_arguments = False  # whether the target has the caller's own memory
 
     def take_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arrays:
         source = self.bridge.source
-        if not kwargs and all([registry.owner(cls) is source for cls in map(type, args)]):  # noqa: C419  (faster)
+        are_bare = not kwargs and all([registry.owner(cls) is source for cls in map(type, args)])  # noqa: C419  (faster)
+        if are_bare and (len(args) < 2 or len(set(map(id, args))) == len(args)):
             return args
         self.arguments = Hollow()
-        return self.arguments.take((args, kwargs), source, "an argument")
+        return self.arguments.take((args, kwargs), source, "an argument", once=True)
 
-    def take_result(self, result: Any) -> Arrays:
+    def take_result(self, result: Any) -> list[Array]:
         if registry.owner(type(result)) is self.bridge.target:  # type: ignore[arg-type]
-            return (result,)
+            return [result]
         self.returned = Hollow()
-        return self.returned.take(result, self.bridge.target, "a result")
+        return self.returned.take(result, self.bridge.target, "a result", once=False)
 
     def result(self, outputs: Arrays) -> Any:
         return outputs[0] if self.returned is None else self.returned.fill(outputs)
 
-    def invoke(self, inputs: Arrays) -> Arrays:
+    def invoke(self, inputs: Arrays) -> list[Array]:
         """For the target: run the function on the target's own arrays."""
         if self.arguments is None:
             return self.take_result(self.bridge.function(*inputs))
@@ -91,56 +94,71 @@ class Call:
 
     def evaluate(self, inputs: Arrays) -> Arrays:
         """For the source: the outputs, with nothing recorded."""
-        return self._send_back(self.bridge.target.evaluate(self, self._send(inputs)))
+        source, target = self.bridge.source, self.bridge.target
+        passed = self._pass(inputs, ())
+        outputs = convert(target.evaluate(self, passed.arrays), target, source)
+        passed.write_back(passed.find_edits(), [False] * len(inputs))
+        return outputs
 
     def record(self, inputs: Arrays, tracked: Sequence[bool]) -> tuple[Arrays, "Derivative | None"]:
         """For the source: the outputs and their derivative, unless there is nothing to differentiate."""
         source, target = self.bridge.source, self.bridge.target
-        recording = target.record(self, self._send(inputs), tracked)
-        if not any(recording.connected):
-            if any(tracked) and any(map(target.is_float, recording.outputs)):
-                raise RuntimeError(f"unleak.wrap: no result depends on the tracked arguments. {target.how_to_connect}")
-            return self._send_back(recording.outputs), None
-        outputs = self._send_back(recording.outputs)
-        return outputs, Derivative(self.bridge, recording, list(map(source.describe, inputs)), outputs)
+        passed = self._pass(inputs, tracked)
+        recording = target.record(self, passed.arrays, tracked)
+        outputs = convert(recording.outputs, target, source)
+        edited = passed.find_edits()
+        recording.check_edits(edited)
+        passed.write_back(edited, tracked)
+        if any(recording.connected):
+            return outputs, Derivative(self.bridge.route, recording, inputs, outputs, passed.later_check())
+        if any(tracked) and any(map(source.is_float, outputs)):
+            raise RuntimeError(f"unleak.wrap: no result depends on the tracked arguments. {target.how_to_connect}")
+        return outputs, None
 
-    def _send(self, inputs: Arrays) -> Arrays:
-        source, target = self.bridge.source, self.bridge.target
-        return [target.adopt(source.export(array, not target.takes_any_strides)) for array in inputs]
-
-    def _send_back(self, outputs: Arrays) -> Arrays:
-        source, target = self.bridge.source, self.bridge.target
-        return [source.adopt(target.export_result(array, not source.takes_any_strides)) for array in outputs]
+    def _pass(self, inputs: Arrays, tracked: Sequence[bool]) -> Passed:
+        # A flag such as `inplace=True` may change what the function does with its arguments.
+        flags = [leaf for leaf in self.arguments.leaves if type(leaf) is bool] if self.arguments else ()
+        passed = Passed(self.bridge.route, inputs, (tuple(tracked), *flags))
+        self.shares_arguments = passed.is_shared
+        return passed
 
 
 class Derivative:
     """A recording that takes and gives the source's arrays."""
 
-    __slots__ = ("_bridge", "_inputs", "_outputs", "_recording", "connected")
+    __slots__ = ("_check_arguments", "_inputs", "_outputs", "_recording", "_route", "connected")
 
-    def __init__(self, bridge: Bridge, recording: Recording, inputs: list[Any], outputs: Arrays) -> None:
+    def __init__(
+        self,
+        route: Route,
+        recording: Recording,
+        inputs: Arrays,
+        outputs: Arrays,
+        check_arguments: Callable[[], None] | None,
+    ) -> None:
         self.connected = recording.connected
-        self._bridge = bridge
+        self._route = route
         self._recording = recording
-        self._inputs = inputs
-        self._outputs = list(map(bridge.source.describe, outputs))
+        self._inputs = list(map(route.source.describe, inputs))
+        self._outputs = list(map(route.source.describe, outputs))
+        self._check_arguments = check_arguments
 
     def pull(self, cotangents: Arrays, retain: bool) -> Arrays:
-        source, target = self._bridge.source, self._bridge.target
-        likes = [target.describe(output) for output in self._recording.outputs]
-        wanted = [cotangent if flows else None for cotangent, flows in zip(cotangents, self.connected, strict=True)]
-        gradients = self._recording.pull(_convert(wanted, source, target, likes), retain)
-        return _convert(gradients, target, source, self._inputs)
+        source, target, recording = self._route.source, self._route.target, self._recording
+        if self._check_arguments is not None:
+            self._check_arguments()
+        if not all(self.connected):
+            cotangents = [seed if flows else None for seed, flows in zip(cotangents, self.connected, strict=True)]
+        if target.copies_cotangents:
+            gradients = recording.pull(convert(cotangents, source, target, recording.likes), retain)
+            return convert(gradients, target, source, self._inputs)
+        seeds = Passed(self._route, cotangents, "pull", recording.likes)
+        gradients = convert(recording.pull(seeds.arrays, retain), target, source, self._inputs)
+        seeds.find_edits()  # a seed stays as the caller made it, so none is written back
+        return gradients
 
     def push(self, tangents: Arrays) -> Arrays:
-        source, target = self._bridge.source, self._bridge.target
-        results = self._recording.push(_convert(tangents, source, target, [None] * len(tangents)))
-        return _convert(results, target, source, self._outputs)
-
-
-def _convert(arrays: Arrays, origin: Endpoint, destination: Endpoint, likes: list[Any]) -> Arrays:
-    dense = not destination.takes_any_strides
-    return [
-        None if array is None else destination.adopt(origin.export(array, dense), like)
-        for array, like in zip(arrays, likes, strict=True)
-    ]
+        seeds = Passed(self._route, tangents, "push")
+        pushed = convert(self._recording.push(seeds.arrays), self._route.target, self._route.source, self._outputs)
+        seeds.find_edits()
+        return pushed

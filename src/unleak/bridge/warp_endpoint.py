@@ -9,7 +9,7 @@ import numpy as np
 import warp
 
 from unleak.bridge.call import Call, Derivative
-from unleak.bridge.endpoint import SMALL, Array, Arrays, Endpoint, HostMemory, Recording, is_on_host
+from unleak.bridge.endpoint import Array, Arrays, Editing, Endpoint, HostMemory, Recording, is_on_host
 
 wp: Any = warp
 wp.init()
@@ -18,22 +18,58 @@ _FLOATS = (wp.float16, wp.float32, wp.float64)
 _CPU = wp.get_device("cpu")
 
 
+class _Editing(Editing):
+    def copy(self, array: Array) -> Array:
+        if array.device.is_cpu:
+            return _sharing(_on_host(array).copy(), array.dtype, array.shape)
+        return _device_copy(array)
+
+    def differs(self, copy: Array, original: Array) -> bool:
+        if not copy.device.is_cpu:
+            return differs_by_kernel(copy, original)
+        first, second = _on_host(copy), _on_host(original)
+        bits = f"u{first.itemsize}"
+        return not np.array_equal(first.view(bits), second.view(bits))
+
+
+def _device_copy(array: Array) -> Array:
+    with _RecordingOn(None):
+        return wp.clone(array, requires_grad=False)
+
+
+def _mark_difference(first: wp.array(dtype=wp.uint8), second: wp.array(dtype=wp.uint8), found: wp.array(dtype=int)):  # type: ignore[no-untyped-def, valid-type]
+    index = wp.tid()
+    if first[index] != second[index]:
+        found[0] = 1
+
+
+_difference_kernel = warp.kernel(_mark_difference, enable_backward=False)
+
+
+def differs_by_kernel(first: Array, second: Array) -> bool:
+    """For dense arrays, where they are."""
+    size, device = first.size * wp.types.type_size_in_bytes(first.dtype), first.device
+    found = wp.zeros(1, dtype=int, device=device)
+    views = [wp.array(ptr=array.ptr, dtype=wp.uint8, shape=size, device=device) for array in (first, second)]
+    wp.launch(_difference_kernel, size, inputs=[*views, found], device=device, record_tape=False)
+    return bool(found.numpy()[0])
+
+
 class Warp(Endpoint):
     name = "warp"
     array_classes = (wp.array,)
     takes_any_strides = False  # a gradient gets the strides of its array, so elements must not overlap
+    editing = _Editing()
+    copies_cotangents = True
     how_to_connect = "Allocate each result with `requires_grad=True`, and write it in a kernel."
 
     def export(self, array: Array, dense: bool) -> Any:
+        if type(array) is np.ndarray:
+            return HostMemory(array.__dlpack__())
         if not array.device.is_cpu:
             return array.contiguous() if dense else array
         host = _on_host(array)
         return HostMemory((np.ascontiguousarray(host) if dense else host).__dlpack__())
-
-    def export_result(self, array: Array, dense: bool) -> Any:
-        if array.device.is_cpu and array.capacity < SMALL:
-            return HostMemory(_on_host(array).copy().__dlpack__())
-        return self.export(array, dense)
 
     def adopt(self, exported: Any, like: Any = None) -> Array:
         """Warp has no 0-d arrays, so a scalar arrives with one element."""
@@ -50,7 +86,7 @@ class Warp(Endpoint):
         return array.dtype, array.shape
 
     def is_float(self, array: Array) -> bool:
-        return getattr(array.dtype, "_wp_scalar_type_", array.dtype) in _FLOATS
+        return _scalar_type(array) in _FLOATS
 
     def call(self, call: Call, inputs: Arrays) -> Arrays:
         tape = _runtime.tape
@@ -67,12 +103,14 @@ class Warp(Endpoint):
 
     def evaluate(self, call: Call, inputs: Arrays) -> Arrays:
         with _RecordingOn(None):
-            outputs = call.invoke(inputs)
-        _drop_gradients(outputs)
-        return outputs
+            return list(map(_unshared, call.invoke(inputs)))
 
     def record(self, call: Call, inputs: Arrays, tracked: Sequence[bool]) -> Recording:
         return _Tape(call, inputs, tracked)
+
+
+def _scalar_type(array: Array) -> Any:
+    return getattr(array.dtype, "_wp_scalar_type_", array.dtype)
 
 
 def _sharing(host: Any, dtype: Any, shape: tuple[int, ...]) -> Array:
@@ -87,6 +125,8 @@ def _on_host(array: Array) -> Any:
     host = getattr(array, "_unleak_host", None)
     if host is not None and host.flags.writeable:  # NumPy takes a plain capsule as read-only, and will not export that
         return host
+    if _scalar_type(array).__name__ == "bfloat16":  # NumPy would show its bits as integers
+        raise TypeError("unleak.wrap: an array of bfloat16 cannot cross to or from Warp on the CPU. Convert it first.")
     return np.asarray(array) if array.size else array.numpy()
 
 
@@ -111,12 +151,9 @@ class _RecordingOn:
         _runtime.tape = self._outer
 
 
-def _drop_gradients(outputs: Arrays) -> None:
-    """The caller's result keeps the Warp array alive, and must not keep its gradient too."""
-    for output in outputs:
-        while isinstance(output, wp.array):
-            output.requires_grad = False
-            output = output._ref
+def _unshared(array: Array) -> Array:
+    """Always a copy: the function may write to the array again, and the tape reads it. On the host it is NumPy's."""
+    return _on_host(array).copy() if array.device.is_cpu else _device_copy(array)
 
 
 def _attach(tape: Any, derivative: Derivative, inputs: Arrays, outputs: Arrays) -> None:
@@ -134,10 +171,8 @@ def _attach(tape: Any, derivative: Derivative, inputs: Arrays, outputs: Arrays) 
                     _accumulate(array.grad, gradient)
             for output in flowing:
                 if output is not None:
-                    output.grad = wp.zeros_like(output.grad)  # as a kernel does. The target may still use the old one
-                    tape_gradients[output] = output.grad
+                    output.grad.zero_()  # as a kernel does
 
-    tape_gradients = tape.gradients
     tape.record_func(backward, [array for array in (*inputs, *flowing) if array is not None])
 
 
@@ -151,40 +186,60 @@ def _accumulate(total: Array, gradient: Array) -> None:
 
 class _Tape(Recording):
     def __init__(self, call: Call, inputs: Arrays, tracked: Sequence[bool]) -> None:
-        self.outputs = ()
-        self._inputs = inputs
+        self._inputs, self._tracked = inputs, tracked
         for array in itertools.compress(inputs, tracked):
             _track(array)
         self._tape = wp.Tape()
         self._is_used = False
         with _RecordingOn(self._tape):
-            self.outputs = call.invoke(inputs)
-        self.connected = [output.requires_grad and ENDPOINT.is_float(output) for output in self.outputs]
+            self._results = call.invoke(inputs)
+        self.connected = [output.requires_grad and ENDPOINT.is_float(output) for output in self._results]
         self._check_connections()
+        self.outputs = list(map(_unshared, self._results))
+        self.likes = list(map(ENDPOINT.describe, self._results))
 
-    def __del__(self) -> None:
-        _drop_gradients(self.outputs)
+    def check_edits(self, edited: Sequence[bool]) -> None:
+        for array, wanted in itertools.compress(zip(self._inputs, self._tracked, strict=True), edited):
+            if wanted or not self._is_only_an_output(array):
+                raise RuntimeError(
+                    "unleak.wrap: the function wrote to an argument, and Warp's backward pass would read the new "
+                    "values for the old. Write to a new array. If the argument is untracked and only receives "
+                    "values, list it under `outputs=`."
+                )
+
+    def _is_only_an_output(self, array: Array) -> bool:
+        """Whether no kernel lists any of its memory as an input before the last one that lists it as an output."""
+        span = range(array.ptr, array.ptr + array.capacity)
+        uses = [
+            is_output
+            for launch in self._tape.launches
+            if not callable(launch)
+            for is_output, arrays in enumerate(launch[3:5])
+            if any(isinstance(listed, wp.array) and (listed.ptr or 0) in span for listed in arrays)
+        ]
+        return not uses or (bool(uses[0]) and uses == sorted(uses, reverse=True))
 
     def pull(self, cotangents: Arrays, retain: bool) -> Arrays:
         if self._is_used:
-            for array in (*self._inputs, *self.outputs):
+            for array in (*self._inputs, *self._results):
                 if array.requires_grad:
                     array.grad.zero_()
             self._tape.zero()
-        for output, cotangent in zip(self.outputs, cotangents, strict=True):
+        for output, cotangent in zip(self._results, cotangents, strict=True):
             if cotangent is not None and output.size:
                 _accumulate(output.grad, cotangent)  # two outputs may be one array
         self._is_used = True
         with _RecordingOn(None):
             self._tape.backward()
-        return [wp.clone(array.grad) if retain and array.requires_grad else array.grad for array in self._inputs]
+        gradients = [array.grad if wanted else None for array, wanted in zip(self._inputs, self._tracked, strict=True)]
+        return [gradient if gradient is None or not retain else _unshared(gradient) for gradient in gradients]
 
     def push(self, tangents: Arrays) -> Arrays:
         raise RuntimeError("unleak.wrap: Warp has no forward mode. Use reverse mode (backward) with target='warp'.")
 
     def _check_connections(self) -> None:
         """Warp silently gives zeros where an array on the way lacks a gradient."""
-        needed = {output.ptr for output in self.outputs} - {array.ptr for array in self._inputs}
+        needed = {output.ptr for output in self._results} - {array.ptr for array in self._inputs}
         for launch in reversed(self._tape.launches):
             if callable(launch):
                 continue

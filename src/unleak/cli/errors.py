@@ -1,7 +1,11 @@
 """Wrong usage, which is reported in one line before anything is run."""
 
 import argparse
+import re
+from collections.abc import Sequence
 from typing import NoReturn
+
+_UNKNOWN = re.compile(r"invalid choice: '([^']*)'|unrecognized arguments: (-[^ =]*)")
 
 
 class UsageError(Exception):
@@ -9,5 +13,12 @@ class UsageError(Exception):
 
 
 class Parser(argparse.ArgumentParser):
+    known: Sequence[str] = ()  # the commands and options, of which the nearest is suggested
+
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see `{self.prog} --help`)")
+        import difflib
+
+        unknown = _UNKNOWN.search(message)
+        nearest = difflib.get_close_matches(unknown[1] or unknown[2] or "", self.known, 1) if unknown else []
+        hint = f". Did you mean `{nearest[0]}`?" if nearest else f" (see `{self.prog} --help`)"
+        raise UsageError(message + hint)

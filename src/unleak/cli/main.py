@@ -1,28 +1,52 @@
 """The `unleak` command."""
 
+import argparse
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import NoReturn
 
 import unleak
-from unleak.cli import native, report, run, signals
+from unleak.cli import attach, fix, native, peak, report, run
 from unleak.cli.errors import Parser, UsageError
+from unleak.supervisor import signals
 
 USAGE_STATUS = 2
-_COMMANDS = {"run": run, "native": native, "report": report}
+_HELP_WIDTH = 78
+_COMMANDS = {"run": run, "fix": fix, "peak": peak, "attach": attach, "native": native, "report": report}
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from importlib import metadata  # it is slow to import
+
+        print(f"unleak {metadata.version('unleak')}")
+        parser.exit()
 
 
 def main(arguments: Sequence[str]) -> int:
     """The exit status, which is negative if the watched program was ended by that signal."""
-    parser = Parser(prog="unleak", description=unleak.__doc__, allow_abbrev=False)
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    parser = Parser(prog="unleak", description=unleak.__doc__, allow_abbrev=False, epilog=f"Example: {run.EXAMPLE}")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
+    parser.known = [*_COMMANDS, "--version", "--help"]
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in _COMMANDS.items():
-        summary = command.SUMMARY
-        command.configure(
-            commands.add_parser(name, help=summary, description=summary, usage=command.USAGE, allow_abbrev=False)
+        own = commands.add_parser(
+            name,
+            help=command.SUMMARY,
+            description=textwrap.fill(command.SUMMARY, _HELP_WIDTH),
+            usage=command.USAGE,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,  # so that the example stays on one line
         )
+        command.configure(own)
+        own.epilog = "\n\n".join(filter(None, (own.epilog, f"Example: {command.EXAMPLE}")))
+        if name in arguments[:1]:
+            parser.known = [option for action in own._actions for option in action.option_strings]
     try:
         options = parser.parse_args(arguments)
+        if options.command is None:  # argparse would say this before it names a mistyped option
+            parser.error("the following arguments are required: COMMAND")
         status: int = _COMMANDS[options.command].execute(options)
     except UsageError as error:
         print(f"unleak: {error}", file=sys.stderr)

@@ -9,10 +9,11 @@ from pathlib import Path
 from unleak import accepted
 from unleak.cli import outputs
 from unleak.cli.errors import UsageError
-from unleak.cli.signals import Relay
+from unleak.supervisor.signals import Relay
 
-SUMMARY = "run any program under heaptrack, and report the call stacks whose memory keeps growing"
+SUMMARY = "run any program under heaptrack, and report the memory that keeps growing and its holder"
 USAGE = "unleak native [OPTIONS] -- COMMAND [ARGS...]"
+EXAMPLE = "unleak native --seconds 30 -- cargo run --release"
 _MOST_SECONDS = 10**8
 
 
@@ -24,9 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     # Imported late, since `unleak run` loads this module too, before it starts the program.
-    from unleak.cli.native_supervisor import NativeSupervisor
     from unleak.native import CannotRecord, heaptrack, program
-    from unleak.render import words
+    from unleak.native.supervisor import NativeSupervisor
+    from unleak.report import words
 
     command: list[str] = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not command:

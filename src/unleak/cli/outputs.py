@@ -4,25 +4,32 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from unleak.cli.errors import UsageError
 from unleak.findings import Report, Verdict
 
 LEAK_STATUS = 3
-_UNWRITTEN_STATUS = 2
+UNWRITTEN_STATUS = 2
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    add_files(parser)
+    add_strict(parser)
+
+
+def add_files(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", metavar="PATH", type=Path, help="also write the report as JSON")
-    add_shared_options(parser)
+    add_html(parser)
     parser.epilog = "In a PATH, {rank} stands for the RANK environment variable, or 0 if that is not set."
 
 
-def add_shared_options(parser: argparse.ArgumentParser) -> None:
-    """Those that `unleak report` has too."""
+def add_html(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="PATH", type=Path, help="also write the report as one HTML page")
+
+
+def add_strict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="exit with 3 for growth and inconclusive too")
 
 
@@ -32,19 +39,26 @@ class Outputs:
     def __init__(self, options: argparse.Namespace, inputs: list[str]) -> None:
         self._json = _with_rank(options.json) if options.json else None
         self._html = _with_rank(options.html) if options.html else None
-        self._is_strict: bool = options.strict
+        self._is_strict: bool = getattr(options, "strict", False)
         for path in filter(None, (self._json, self._html)):
             check_writable(path, inputs)
         if self._json and self._html and os.path.realpath(self._json) == os.path.realpath(self._html):
             raise UsageError(f"--json and --html both name {self._html}")
 
-    def deliver(self, report: Report) -> int:
-        from unleak.render import terminal  # rich takes a while to import, and the program should start first
+    def write(self, as_json: Callable[[], str], as_page: Callable[[], str]) -> str:
+        """The lines that say what went wrong, if anything did."""
+        return "".join(write(path, text()) for path, text in ((self._json, as_json), (self._html, as_page)) if path)
 
-        problems = _write(self._json, report.to_json()) if self._json else ""
-        problems += write_html(self._html, {"": report}) if self._html else ""
+    def deliver(self, report: Report) -> int:
+        from unleak.report import (  # rich takes a while to import, and the program should start first
+            annotations,
+            terminal,
+        )
+
+        problems = self.write(report.to_json, lambda: page({"": report}))
         with contextlib.suppress(OSError):  # the terminal may have gone, with the hang-up that ended the program
-            terminal.print_report(report, sys.stderr)
+            with annotations.annotated([report], sys.stderr):
+                terminal.print_report(report, sys.stderr)
             sys.stderr.write(problems)
         return exit_status([report], self._is_strict, has_failed=bool(problems))
 
@@ -53,7 +67,7 @@ def exit_status(reports: Iterable[Report], is_strict: bool, has_failed: bool) ->
     verdicts = {report.verdict for report in reports}
     if Verdict.LEAK in verdicts or (is_strict and verdicts != {Verdict.CLEAN}):
         return LEAK_STATUS
-    return _UNWRITTEN_STATUS if has_failed else 0
+    return UNWRITTEN_STATUS if has_failed else 0
 
 
 def check_writable(path: Path, inputs: list[str]) -> None:
@@ -69,14 +83,24 @@ def check_writable(path: Path, inputs: list[str]) -> None:
         raise UsageError(f"cannot write the report to {path}: {error.strerror}") from None
 
 
-def write_html(path: Path, reports: Mapping[str, Report]) -> str:
+def make_folder(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write the report to {folder}: {error.strerror}") from None
+    if not os.access(folder, os.W_OK):
+        raise UsageError(f"cannot write the report to {folder}: permission denied")
+    return folder.absolute()
+
+
+def page(reports: Mapping[str, Report]) -> str:
+    from unleak.report import html  # jinja2 is as slow to import as rich
+
+    return html.page(reports)
+
+
+def write(path: Path, text: str) -> str:
     """The line that says what went wrong, if anything did."""
-    from unleak.render import html  # jinja2 is as slow to import as rich
-
-    return _write(path, html.page(reports))
-
-
-def _write(path: Path, text: str) -> str:
     try:
         path.write_text(text, encoding="utf-8")
     except OSError as error:

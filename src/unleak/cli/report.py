@@ -1,54 +1,82 @@
 """`unleak report`: show saved reports."""
 
 import argparse
+import glob
 import io
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from unleak.cli import outputs
 from unleak.cli.errors import UsageError
 from unleak.findings import Report
 
+if TYPE_CHECKING:
+    from unleak.peak.results import PeakReport
+
 SUMMARY = "show saved JSON reports, alone or side by side"
-USAGE = "unleak report [OPTIONS] FILE..."
+USAGE = "unleak report [OPTIONS] (FILE | DIR)..."
+EXAMPLE = "unleak report --html both.html before.json after.json"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+", help="a report that --json saved")
-    outputs.add_shared_options(parser)
+    parser.add_argument("files", metavar="FILE", nargs="+", help="a report that --json saved, or a job's --folder")
+    outputs.add_html(parser)
+    outputs.add_strict(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
-    reports = {file: _load(file) for file in options.files}
+    from unleak.peak import page, showing
+    from unleak.report import annotations, terminal
+
+    loaded = {file: _load(file) for file in options.files}
+    reports = {file: report for file, report in loaded.items() if isinstance(report, Report)}
+    peak = next((report for report in loaded.values() if not isinstance(report, Report)), None)
+    if peak and len(loaded) > 1:
+        raise UsageError("a report of `unleak peak` is shown alone")
     if options.html:
         outputs.check_writable(options.html, inputs=options.files)
-    problems = [outputs.write_html(options.html, reports) if options.html else "", _print(reports)]
-    sys.stderr.write("".join(problems))
-    return outputs.exit_status(reports.values(), options.strict, has_failed=any(problems))
+
+    def show() -> None:
+        if peak:
+            showing.print_report(peak, sys.stdout)
+            return
+        with annotations.annotated(reports.values(), sys.stdout):
+            terminal.print_reports(reports, sys.stdout)
+
+    problems = outputs.write(options.html, page.page(peak) if peak else outputs.page(reports)) if options.html else ""
+    problems += _print(show)
+    sys.stderr.write(problems)
+    return outputs.exit_status(reports.values(), options.strict and not peak, has_failed=bool(problems))
 
 
-def _load(file: str) -> Report:
+def _load(file: str) -> "Report | PeakReport":
     # Imported late, since `unleak run` loads this module too, before it starts the program.
-    from unleak import saved
-    from unleak.render import words
+    from unleak.peak.results import PeakReport
+    from unleak.report import merging, saved, words
 
+    if os.path.isdir(file):
+        if not (names := sorted(glob.glob("*.json", root_dir=file))):
+            raise UsageError(words.printable(f"cannot read {file}: there is no report in that folder"))
+        found = [_load(os.path.join(file, name)) for name in names]
+        reports = [report for report in found if isinstance(report, Report)]
+        return merging.merge(reports) if reports else found[0]
     try:
-        return saved.load(file)
+        report: Report | PeakReport = saved.load(file, with_peak=PeakReport)
+        return report
     except saved.UnreadableReport as error:
         raise UsageError(words.printable(f"cannot read {file}: {error}")) from None
 
 
-def _print(reports: Mapping[str, Report]) -> str:
+def _print(show: Callable[[], None]) -> str:
     """The line that says what went wrong, if anything did."""
-    from unleak.render import terminal
-
     if sys.stdout is None:  # closed, by a caller who wants only the page or the status
         return ""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr is, where `unleak run` prints
     try:
-        terminal.print_reports(reports, sys.stdout)
+        show()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails again
         if not isinstance(error, BrokenPipeError):  # which only means that `head` has seen enough

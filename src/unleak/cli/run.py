@@ -3,79 +3,136 @@
 import argparse
 import contextlib
 import os
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
+import re
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
-from unleak import accepted, render
-from unleak.cli import outputs
+from unleak import report
+from unleak.cli import arguments, commands, outputs
 from unleak.cli.errors import UsageError
-from unleak.cli.signals import Relay
-from unleak.cli.supervisor import Job, Supervisor
+from unleak.findings import Loop, Report, Severity
+from unleak.heap import interpreter
+from unleak.supervisor.job import Job, NotStarted, Supervisor
+from unleak.supervisor.signals import Relay
+from unleak.thresholds.pacing import FEWEST_STEPS
 
-SUMMARY = "run a Python program, and report what leaks in it"
-USAGE = "unleak run [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
+SUMMARY = "run a Python program or a whole job, and report what leaks in it"
+USAGE = "unleak run [OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGS...]"
+EXAMPLE = "unleak run --steps 200 --html report.html train.py --epochs 3"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     outputs.add_options(parser)
     parser.add_argument("--stop-on-leak", action="store_true", help="end the program as soon as a leak is certain")
+    parser.add_argument("--steps", metavar="N", type=steps, default=0, help="end the program after N steps")
+    parser.add_argument(
+        "--seconds", metavar="N", type=arguments.seconds, default=0, help="stop it as Ctrl-C would, after N s"
+    )
+    parser.add_argument("--folder", metavar="DIR", type=Path, help="keep the report up to date in a shared folder")
+    parser.add_argument("--max-growth", metavar="SIZE", type=_size, help="exit with 3 above this growth per step")
     parser.add_argument("--collect", action="store_true", help="free hidden cycles as they pile up")
+    add_program(parser)
+
+
+def add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--loop", metavar="FILE:LINE", help="the loop whose iterations are the steps")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run MODULE, as `python -m` does")
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or the module, and its arguments")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script, module or command, and its arguments")
+
+
+def program(options: argparse.Namespace, name: str) -> tuple[list[str], bool]:
+    """The arguments for this Python, or else a command. Also whether it is one."""
+    if interpreter.UNSUPPORTED:
+        raise UsageError(interpreter.UNSUPPORTED)
+    if not (given := _given(options)):
+        ours = f"unleak {name}"
+        raise UsageError(f"name the program to run: {ours} SCRIPT, {ours} -m MODULE, or {ours} -- COMMAND")
+    is_command = options.program[0] == "--" and not options.is_module and commands.is_command(given[0])
+    check = commands.check_module if options.is_module else commands.check_script
+    (commands.check_command if is_command else check)(given[0])
+    prefix = ["-m"] if options.is_module else ["--"] if given[0].startswith("-") else []
+    return [*prefix, *given], is_command
+
+
+def _given(options: argparse.Namespace) -> list[str]:
+    return list(options.program[1:] if options.program[:1] == ["--"] else options.program)
 
 
 def execute(options: argparse.Namespace) -> int:
-    program: list[str] = options.program[1:] if options.program[:1] == ["--"] else options.program
-    if not program:
-        raise UsageError("name the program to run: unleak run SCRIPT, or unleak run -m MODULE")
-    (_check_module if options.is_module else _check_script)(program[0])
-    loop = _parse_loop(options.loop, program[0]) if options.loop else None
-    destination = outputs.Outputs(options, inputs=program[:1])
-    prefix = ["-m"] if options.is_module else ["--"] if program[0].startswith("-") else []
-    job = Job([*prefix, *program], loop, options.stop_on_leak, options.collect, _accepted())
+    command, is_command = program(options, "run")
+    first = _given(options)[0]
+    loop = chosen_loop(options)
+    destination = outputs.Outputs(options, inputs=[first])
+    job = Job(
+        command,
+        is_command,
+        loop,
+        options.stop_on_leak,
+        options.collect,
+        arguments.accepted_in(Path.cwd()),
+        options.steps,
+        options.seconds,
+        options.max_growth,
+        options.folder and outputs.make_folder(options.folder),
+    )
     with contextlib.closing(Relay()) as relay:  # until the report is written, no signal ends this process
         supervisor = Supervisor(job, relay)
-        status = destination.deliver(supervisor.run(render.announce))
-    if status and not (supervisor.status or supervisor.was_stopped):
-        from unleak.cli import ranks
+        try:
+            result = supervisor.run(report.announce)
+        except NotStarted as error:
+            raise UsageError(f"cannot run {first}: {error}") from None
+        excess = _excess(result, options.max_growth)
+        from unleak.supervisor import ranks
 
-        ranks.wait_for_others()
-    return supervisor.status or status
-
-
-def _accepted() -> frozenset[str]:
-    try:
-        return accepted.fingerprints(Path.cwd())
-    except accepted.BadSettings as error:
-        raise UsageError(str(error)) from None
-
-
-def _check_script(script: str) -> None:
-    if not os.path.exists(script):
-        raise UsageError(f"cannot run {script}: no such file")
-    if not os.access(script, os.R_OK):
-        raise UsageError(f"cannot run {script}: permission denied")
-    if os.path.isdir(script) and PathFinder.find_spec("__main__", [script]) is None:
-        raise UsageError(f"cannot run {script}: it is a directory with no __main__.py")
+        is_failure = bool(excess or outputs.exit_status([result], options.strict, has_failed=False))
+        is_withheld = is_failure and not (supervisor.status or supervisor.stopped_by or ranks.may_fail())
+        ending = " ".join(filter(None, (result.ending, excess, ranks.WITHHELD if is_withheld else "")))
+        status = destination.deliver(replace(result, ending=ending))
+    status = outputs.LEAK_STATUS if excess else status
+    if supervisor.status or supervisor.stopped_by or not status:
+        return supervisor.status or status
+    if not ranks.may_fail():
+        return 0
+    ranks.wait_for_others()
+    return status
 
 
-def _check_module(name: str) -> None:
-    """Finds it without importing its packages, which would run the user's code here."""
-    package, *inner = name.split(".")
-    spec = PathFinder.find_spec(package, [os.getcwd()]) or (find_spec(package) if package else None)
-    for part in inner:
-        if spec is None or spec.submodule_search_locations is None:
-            break
-        spec = PathFinder.find_spec(part, list(spec.submodule_search_locations))
-    if spec is None:
-        raise UsageError(f"cannot run {name}: no such module")
+def _excess(result: Report, limit: int | None) -> str:
+    """What to say if --max-growth is passed. A loop that is too idle for snapshots has only its meter."""
+    if limit is None:
+        return ""
+    from unleak.series import Point, estimate
+    from unleak.sizes import size
+
+    rates = Counter[Loop | None]()
+    for finding in result.findings:
+        rates[finding.loop] += 0 if finding.severity is Severity.NOTE else finding.bytes_per_step
+    # The meter also has the few kB that each snapshot leaves, so only the low end of its rate is the program's.
+    meters = [[Point(*reading) for reading in watched.history] for watched in result.watched[:1] if not result.findings]
+    rate = max([*rates.values(), *(round(estimate(readings).low) for readings in meters)], default=0)
+    return f"Memory grew by {size(rate)} per step, and --max-growth allows {size(limit)}." if rate > limit else ""
 
 
-def _parse_loop(text: str, script: str) -> tuple[str, int]:
-    from unleak.watcher import spans
+def steps(text: str) -> int:
+    if not text.isdecimal() or int(text) < FEWEST_STEPS:
+        raise argparse.ArgumentTypeError(f"give a whole number, {FEWEST_STEPS} or more, not {text}")
+    return int(text)
 
+
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmg])(i?))?b?", text.lower())):
+        raise argparse.ArgumentTypeError(f"give a size, such as 500, 4kB or 1.5MiB, not {text}")
+    number, prefix, is_binary = match.groups()
+    return round(float(number) * int((1024 if is_binary else 1000) ** " kmg".index(prefix or " ")))
+
+
+def chosen_loop(options: argparse.Namespace) -> tuple[str, int]:
+    if not options.loop:
+        return "", 0
+    from unleak.agent import spans
+
+    text, script = options.loop, _given(options)[0]
     file, _, line = text.rpartition(":")
     if not file or not line.isdecimal():
         raise UsageError(f"--loop takes FILE:LINE, such as train.py:42, not {text}")

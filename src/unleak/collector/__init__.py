@@ -1,25 +1,21 @@
-"""Frees the unreachable cycles that pass through PyTorch's autograd graph."""
+"""Frees the unreachable cycles that pass through an autograd graph."""
 
 import contextlib
-import functools
 import gc
 import sys
 import threading
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-from unleak.collector import cuts
-from unleak.collector.census import Census, Count
-from unleak.frameworks.pytorch import PyTorch
-from unleak.frameworks.pytorch.counts import NodeCounts
-from unleak.frameworks.pytorch.nodes import NODE_BYTES
-from unleak.frameworks.pytorch.ownership import Ownership, Sort
-from unleak.frameworks.pytorch.pins import Pin
-from unleak.heap import passive
+from unleak import frameworks
+from unleak.collector.counting import Count, Tally
+from unleak.frameworks.ownership import Ownership
+from unleak.frameworks.reader import Reader
+from unleak.heap import cuts, interpreter, passive
 from unleak.heap.orphans import cyclic_components, reachable
+from unleak.heap.shape import Role
 
-_UNRELIABLE = "this PyTorch version does not let unleak count the references to a graph node"
 _NATIVE_OWNER = "something in C++, which Python cannot see, also holds it"
 _FINALIZER = "an object with a __del__ method reaches it, and would find it emptied"
 _UNCUTTABLE = "none of its references can be changed from Python"
@@ -48,109 +44,90 @@ def collect() -> Collection:
     so a graph that anything else holds, in Python, in C++ or in another thread, is left as it is.
     """
     gc.collect()
-    if not PyTorch.is_loaded():
-        return Collection()
+    if interpreter.UNSUPPORTED:
+        return Collection(left={"this is a free-threaded build of Python, in which references cannot be counted": 0})
+    if refusal := frameworks.refusal():
+        return Collection(left={refusal.removesuffix("."): 0})
     if not _lock.acquire(blocking=False):
         return Collection(left={"another collection is running": 0})
     try:
-        reader = PyTorch()
-        with reader.reading(), passive.collector_off():
-            counts = _node_counts()
-            if not counts.is_reliable:
-                return Collection(left={_UNRELIABLE: 0})
-            sweep = _Sweep(reader.library, Census(Ownership(reader.library, counts)))
-            sweep.run()
-        return sweep.finish()
+        return next(filter(None, map(_collect, frameworks.loaded())), Collection())
     finally:
         _lock.release()
 
 
-@functools.cache
-def _node_counts() -> NodeCounts:
-    """Probed in a thread of its own, where none of the program's modes or saved-tensor hooks are active."""
-    found: list[NodeCounts] = []
-    prober = threading.Thread(target=lambda: found.append(NodeCounts(sys.modules["torch"])))
-    prober.start()
-    prober.join()
-    return found[0]
+def _collect(reader: Reader) -> Collection | None:
+    """None if the framework has no hidden cycles that can be freed."""
+    with reader.reading(), passive.collector_off():
+        if (ownership := reader.ownership()) is None:
+            return None
+        if ownership.obstacle:
+            return Collection(left={ownership.obstacle: 0})
+        cutter = _CycleCutter(reader, ownership)
+        del ownership  # it may hold graphs that other threads are using
+        freed = cutter.run()
+    cycles, left = cutter.cycles, dict(+cutter.left)
+    cutter.tally.objects.clear()
+    del cutter
+    if cycles:
+        gc.collect(1)  # what the cuts made is young; the rest dies by its counts
+    return Collection(freed(), cycles, left)
 
 
-class _Sweep:
-    def __init__(self, torch: Any, census: Census) -> None:
-        self._torch = torch
-        self._census = census
-        self._left: Counter[str] = Counter()
-        self._cycles = self._nodes = 0
-        self._storages: dict[int, int] = {}  # bytes, by weak reference
+class _CycleCutter:
+    def __init__(self, reader: Reader, ownership: Ownership) -> None:
+        self.tally = Tally(ownership)
+        self.left: Counter[str] = Counter()
+        self.cycles = 0
+        self._reader = reader
+        self._ownership = ownership
 
-    def run(self) -> None:
-        count = self._census.gather()
+    def run(self) -> Callable[[], int]:
+        """The result tells the bytes freed, once the garbage has been let go of."""
+        count = self.tally.gather()
         garbage = count.garbage
         unsure = count.unreachable_from(count.held_from_python) - garbage
-        self._left[_NATIVE_OWNER] += len(cyclic_components(count.graph, unsure))
+        self.left[_NATIVE_OWNER] += len(cyclic_components(count.graph, unsure))
         cycles = cyclic_components(count.graph, garbage)
         if cycles and len(sys._current_frames()) > 1:
             # Garbage cannot change, so it counts the same every time. Another thread's objects would not.
-            count = self._census.recount(self._census.recount(garbage).garbage)
+            count = self.tally.recount(self.tally.recount(garbage).garbage)
             found, garbage = len(cycles), count.garbage
             cycles = cyclic_components(count.graph, garbage)
-            self._left[_CHANGING] += max(found - len(cycles), 0)
-        self._cut(count, cycles, garbage)
+            self.left[_CHANGING] += max(found - len(cycles), 0)
+        return self._cut(count, cycles, garbage)
 
-    def finish(self) -> Collection:
-        """Let go of the garbage, and see how much memory goes with it."""
-        self._census.objects.clear()
-        del self._census
-        if self._cycles:
-            gc.collect(1)  # what the cuts made is young; the rest dies by its counts
-        storage = self._torch.UntypedStorage
-        freed = sum(nbytes for weak, nbytes in self._storages.items() if storage._expired(weak))
-        for weak in self._storages:
-            storage._free_weak_ref(weak)
-        return Collection(freed + self._nodes * NODE_BYTES, self._cycles, dict(+self._left))
-
-    def _cut(self, count: Count, cycles: list[list[int]], garbage: set[int]) -> None:
-        objects = self._census.objects
-        finalized = reachable(count.graph, {key for key in garbage if _has_finalizer(objects[key])}, garbage)
-        doomed: list[int] = []
+    def _cut(self, count: Count, cycles: list[list[int]], garbage: set[int]) -> Callable[[], int]:
+        objects, is_protection = self.tally.objects, self._ownership.is_protection
+        finalizers = {key for key in garbage if _has_finalizer(objects[key]) and not is_protection(objects[key])}
+        finalized = reachable(count.graph, finalizers, garbage)
+        members: list[int] = []
         for cycle in cycles:
             if cycle[0] in finalized:
-                self._left[_FINALIZER] += 1
+                self.left[_FINALIZER] += 1
             elif not self._comes_apart(count, cycle):
-                self._left[_UNCUTTABLE] += 1
+                self.left[_UNCUTTABLE] += 1
             else:
-                doomed += cycle
-                self._cycles += 1
-        for key in reachable(count.graph, set(doomed), garbage):
-            self._weigh(objects[key])
-        for key in doomed:
-            if self._census.sort(objects[key]) is not Sort.NODE and not _belongs_to_pin(count, objects, key):
+                members += cycle
+                self.cycles += 1
+        freed = self._ownership.watch(objects[key] for key in reachable(count.graph, set(members), garbage))
+        for key in members:
+            protects = any(is_protection(objects[other]) for other in (key, *count.graph[key]))
+            if self.tally.role(objects[key]) is not Role.NODE and not protects:
                 with contextlib.suppress(RuntimeError):
-                    cuts.cut(objects[key], self._torch)
+                    self._reader.cut(objects[key])
+                    cuts.cut(objects[key])
+        return freed
 
     def _comes_apart(self, count: Count, cycle: list[int]) -> bool:
-        objects = self._census.objects
-        remaining = {}
+        objects = self.tally.objects
+        remaining = {key: count.graph[key] for key in cycle}  # a node's attributes are in a dict, which is cut itself
         for key in cycle:
-            survives = cuts.survives_cut(objects[key], lambda obj: self._census.sort(obj) is Sort.NODE, self._torch)
-            remaining[key] = [target for target in count.graph[key] if survives(objects[target])]
+            if (role := self.tally.role(objects[key])) is not Role.NODE:
+                survives = (self._ownership.survives_cut if role is Role.ARRAY else cuts.survives_cut)(objects[key])
+                remaining[key] = [target for target in remaining[key] if survives(objects[target])]
         return not cyclic_components(remaining, set(cycle))
-
-    def _weigh(self, obj: object) -> None:
-        sort = self._census.sort(obj)
-        self._nodes += sort is Sort.NODE
-        if sort is Sort.TENSOR:
-            with contextlib.suppress(RuntimeError):  # it has no storage
-                storage = self._torch._C.TensorBase.untyped_storage(obj)
-                if storage._cdata not in self._storages and storage.device.type != "meta":
-                    self._storages[storage._weak_ref()] = storage.nbytes()
 
 
 def _has_finalizer(obj: object) -> bool:
-    return type(obj) is not Pin and any("__del__" in passive.class_namespace(base) for base in passive.bases(type(obj)))
-
-
-def _belongs_to_pin(count: Count, objects: dict[int, object], key: int) -> bool:
-    """Pins must stay whole, or a deep graph would be freed by recursion."""
-    obj = objects[key]
-    return type(obj) is Pin or any(type(objects[target]) is Pin for target in count.graph[key])
+    return any("__del__" in passive.class_namespace(base) for base in passive.bases(type(obj)))

@@ -2,14 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 
+from unleak.frameworks.devices import Counters
 from unleak.frameworks.drjit import DrJit
 from unleak.frameworks.jax import Jax
+from unleak.frameworks.launchers import RUNNERS
 from unleak.frameworks.numpy_arrays import NumPy
 from unleak.frameworks.pytorch import PyTorch
 from unleak.frameworks.reader import Activity, Reader
 from unleak.frameworks.warp import Warp
+from unleak.heap import frames
 from unleak.heap.authors import Authors
 from unleak.heap.roots import Root
 from unleak.heap.shape import Shape
@@ -17,33 +20,27 @@ from unleak.heap.walk import Heap
 
 READERS: tuple[type[Reader], ...] = (PyTorch, Warp, DrJit, Jax, NumPy)
 FRAMEWORK_PACKAGES = frozenset(name for reader in READERS for name in (reader.module, *reader.companions))
-AUTHORS = Authors(FRAMEWORK_PACKAGES)
-SUPPORTED = tuple(reader.title for reader in READERS if reader.differentiates)
-
-
-def in_use() -> bool:
-    return any(reader.differentiates and reader.is_loaded() for reader in READERS)
+AUTHORS = Authors(FRAMEWORK_PACKAGES, RUNNERS)
 
 
 def is_lazy() -> bool:
     return any(reader.is_lazy and reader.is_loaded() for reader in READERS)
 
 
-def device_bytes() -> dict[str, int]:
-    return {device: nbytes for reader in _loaded() for device, nbytes in reader.device_bytes().items()}
+def device_counters() -> Counters:
+    return Counters(loaded, AUTHORS)
 
 
-def device_room() -> dict[str, int]:
-    return {device: nbytes for reader in _loaded() for device, nbytes in reader.device_room().items()}
+def device_bytes_in_copy() -> dict[str, int]:
+    return {device: nbytes for reader in loaded() for device, nbytes in reader.device_bytes_in_copy().items()}
+
+
+def refusal() -> str:
+    return next(filter(None, (reader.refusal() for reader in READERS)), "")
 
 
 def pooled_bytes() -> int:
-    return sum(reader.pooled_bytes() for reader in _loaded())
-
-
-def clear_caches() -> None:
-    for reader in _loaded():
-        reader.clear_caches()
+    return sum(reader.pooled_bytes() for reader in loaded())
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -56,11 +53,17 @@ def activity(module: str, code: CodeType) -> Activity | None:
     return next(filter(None, (reader.activity(module, code) for reader in READERS)), None)
 
 
+def records_graph(backward: FrameType) -> bool:
+    """Whether this call of backward records a graph of its own, for a higher derivative."""
+    names = {reader.recording_argument for reader in READERS}
+    return any(value is True for name, value in frames.variables(backward) if name in names)
+
+
 def clock() -> Callable[[], int] | None:
-    return next(filter(None, (reader.clock() for reader in _loaded())), None)
+    return next(filter(None, (reader.clock() for reader in loaded())), None)
 
 
-def _loaded() -> list[Reader]:
+def loaded() -> list[Reader]:
     return [reader() for reader in READERS if reader.is_loaded()]
 
 
@@ -68,7 +71,7 @@ class Readers:
     """The readers of the frameworks that the program has imported, for the length of one snapshot."""
 
     def __init__(self) -> None:
-        self._readers = _loaded()
+        self._readers = loaded()
         self._heaps: list[Heap] = []
 
     @property

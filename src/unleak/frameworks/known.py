@@ -4,6 +4,7 @@ import re
 import sys
 from dataclasses import dataclass
 
+from unleak.edits import Action, Edit
 from unleak.findings import Kind
 from unleak.heap import passive
 
@@ -22,6 +23,9 @@ class KnownLeak:
     call: str = ""
     versions: tuple[str, str] | None = None  # the oldest and the newest, unless it is all
     kind: Kind | None = None  # where the walk cannot see enough to tell
+    made_by: str = ""  # a compiled function, whose call is the line to blame
+    holder: str = ""  # one that only the meter shows. The row then applies only if it rises at that very call
+    edits: tuple[Edit, ...] = ()  # they come before those that the finding has anyway
 
     def affects_loaded_version(self) -> bool:
         if self.versions is None:
@@ -30,6 +34,23 @@ class KnownLeak:
         version = module.get("__version__") or passive.attributes(module.get("config")).get("version")
         oldest, newest = self.versions
         return type(version) is str and _release(oldest) <= _release(version) <= _release(newest)
+
+
+@dataclass(frozen=True)
+class HiddenCache:
+    """One that Python cannot see into. It is the holder if `emptied_by` frees the growth, in a copy."""
+
+    name: str
+    holder: str
+    emptied_by: str
+    turned_on_by: str  # a function that the program calls
+    explanation: str
+    fix: str
+    edits: tuple[Edit, ...]
+
+    @property
+    def library(self) -> str:
+        return self.emptied_by.partition(".")[0]
 
 
 def _release(version: str) -> list[int]:
@@ -41,6 +62,7 @@ _WRAP = (
     "with all its activations."
 )
 _WRAP_FIX = "When you need no gradient, put the wrapped function's body under `torch.no_grad()`."
+_OWN_WRAP = Edit(Action.RENAME, "unleak.wrap", "drjit.wrap")
 _NEW_TAPE = "Make a new tape for each step: `with wp.Tape() as tape:`."
 
 KNOWN_LEAKS = (
@@ -50,6 +72,7 @@ KNOWN_LEAKS = (
         r"Stored memory of Tensor \.grad_fn",
         f"keeps a result of `dr.wrap`, which makes {_WRAP}",
         f"{_WRAP_FIX} Or replace `dr.wrap` with `unleak.wrap`, which records only what is tracked.",
+        edits=(Edit(Action.DECORATE, "torch.no_grad()", "drjit.wrap"), _OWN_WRAP),
         call=r"WrapADOp\.eval",
         versions=("1.0.0", "1.5.0"),
     ),
@@ -60,6 +83,7 @@ KNOWN_LEAKS = (
         "calls a `dr.wrap` function. Each call leaves a reference cycle that holds its inputs, its result and "
         "PyTorch's graph until Python's collector runs.",
         "Replace `dr.wrap` with `unleak.wrap`, or call `gc.collect(0)` after each step.",
+        edits=(_OWN_WRAP,),
         call=r"WrapADOp\.eval",
         versions=("1.0.0", "1.5.0"),
     ),
@@ -69,6 +93,7 @@ KNOWN_LEAKS = (
         r"^native",
         f"calls a `dr.wrap_ad` function whose result is kept. `wrap_ad` makes {_WRAP}",
         _WRAP_FIX,
+        edits=(Edit(Action.DECORATE, "torch.no_grad()", "drjit.wrap_ad"),),
         call=r"wrap_ad\..*\.eval",
         versions=("0.4.0", "0.4.6"),
         kind=Kind.KEPT_GRAPH,
@@ -98,6 +123,7 @@ KNOWN_LEAKS = (
         "calls `wp.from_torch` on a tensor that requires grad. This Warp version then allocates a gradient buffer "
         "that no object owns, and never frees it.",
         "Upgrade to Warp 0.10.1 or later, or pass `tensor.detach()`.",
+        edits=(Edit(Action.WRAP, "{}.detach()"),),
         call=r"from_torch",
         versions=("0.9.0", "0.9.0"),
     ),
@@ -108,6 +134,30 @@ KNOWN_LEAKS = (
         "stores a solution of `odeint_adjoint` on the module that was solved, and the solution's `ctx` holds that "
         "module. Once the solution is indexed or is a tuple, Python's collector cannot see the cycle.",
         "Import `odeint_adjoint` from `unleak.ode`, store the solution detached, or run with `--collect`.",
+        edits=(Edit(Action.RENAME, "unleak.ode.odeint_adjoint", "torchdiffeq.odeint_adjoint"),),
+    ),
+    KnownLeak(
+        "torch-save-on-cpu",
+        "torch",
+        r"^cycle .*Backward\d* saved \w+ tuple \[\*\]",
+        "records a graph under `save_on_cpu()` on which backward never runs. For a tensor that is already on the CPU, "
+        "that saves the tensor itself, with its graph. This cycle is hidden from Python's collector, and only "
+        "backward breaks it.",
+        "Put the passes that need no gradient under `torch.no_grad()`, or use `save_on_cpu()` only on a GPU.",
+        edits=(Edit(Action.UNDER, "torch.no_grad()"),),
+        call=r"save_on_cpu\..*pack_to_cpu",
+    ),
+    KnownLeak(
+        "torch-jit-trace",
+        "torch",
+        r"^native",
+        "traces anew at every step. Each `torch.jit.trace` adds types and graphs to TorchScript's compilation unit, "
+        "which never lets go of them.",
+        "Trace once, before the loop: the traced module shares its parameters with the original. "
+        "Or save the `state_dict()`, or trace in a child process.",
+        call=r"trace|trace_module",
+        kind=Kind.RECOMPILATION,
+        holder="TorchScript's compilation unit",
     ),
     KnownLeak(
         "itertools-cycle",
@@ -116,5 +166,26 @@ KNOWN_LEAKS = (
         "makes an `itertools.cycle`, which saves every item of its first pass in order to repeat them. "
         "Over a data loader, that is the whole data set.",
         "Start the iterable anew instead: `while True: yield from loader`.",
+    ),
+    KnownLeak(
+        "itertools-tee",
+        "itertools",
+        r"^held .*\b_tee_dataobject <internal>",
+        "makes iterators with `itertools.tee`, which saves every item until the slowest of them has had it.",
+        "Advance all of them together, or `del` the one that you no longer read.",
+        made_by="tee",
+    ),
+)
+
+HIDDEN_CACHES = (
+    HiddenCache(
+        "torch-autocast-cache",
+        "autocast's cache of casts",
+        "torch.clear_autocast_cache",
+        "autocast",
+        "stays open across the steps. Autocast keeps each new tensor that requires grad, with its cast, "
+        "until its outermost block ends.",
+        "Open the block inside the loop, or give it `cache_enabled=False`.",
+        (Edit(Action.ADD_KEYWORD, "cache_enabled=False", "autocast"),),
     ),
 )

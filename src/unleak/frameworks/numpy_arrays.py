@@ -1,6 +1,6 @@
 """NumPy arrays, which the collector does not track."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from unleak.frameworks.reader import Reader
@@ -19,8 +19,8 @@ class Array(Shape):
 
     def edges(self, obj: Any) -> Iterable[Edge]:
         yield ".base", self._get(obj, "base")
-        if self._get(obj, "dtype").kind == "O":
-            yield from ((ITEM, item) for item in self._get(obj, "flat"))
+        if self._get(obj, "dtype").hasobject:
+            yield from ((ITEM, item) for item in _objects(self._ndarray.view(obj, type=self._ndarray)))
 
     def buffer(self, obj: Any) -> Buffer | None:
         if not self._get(obj, "flags").owndata:
@@ -37,10 +37,16 @@ class Array(Shape):
         return f"{self.name} {self._get(obj, 'dtype').name}{list(self._get(obj, 'shape'))}"
 
 
+def _objects(array: Any) -> Iterator[object]:
+    if array.dtype.kind == "O":
+        yield from array.flat
+    for name in array.dtype.names or ():
+        yield from _objects(array[name])
+
+
 class NumPy(Reader):
     module = "numpy"
     title = "NumPy"
-    differentiates = False
 
     def shape(self, cls: type) -> Shape | None:
         return Array(cls, self.library.ndarray) if issubclass(cls, self.library.ndarray) else None

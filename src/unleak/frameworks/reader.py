@@ -1,13 +1,15 @@
 """What unleak needs to know about a framework."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from enum import Enum, auto
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
+from unleak.frameworks.ownership import Ownership
 from unleak.heap import passive
 from unleak.heap.authors import Authors
 from unleak.heap.roots import Root
@@ -22,15 +24,21 @@ class Activity(Enum):
     BACKWARD = auto()
 
 
+class DeviceUse(NamedTuple):
+    used: int  # bytes that a framework's allocator has handed out
+    capacity: int  # 0 if it is not known
+
+
 class Reader:
     """One framework. A reader never imports it, and is made only once the program has."""
 
     module: str
     title: str
     companions: tuple[str, ...] = ()  # other packages that count as part of it
-    differentiates = True
     is_lazy = False  # a step can take next to no time or memory, and still leak
     activities: tuple[tuple[str, str, Activity], ...] = ()  # (module, function, what a call to it means)
+    recording_argument = ""  # of its backward, which is true if that is to record a graph itself
+    oldest: tuple[int, ...] = ()  # the version, if unleak cannot read all
     out_of_memory: tuple[str, ...] = ()  # what its errors say when an allocation fails
 
     def __init__(self) -> None:
@@ -42,6 +50,15 @@ class Reader:
         """Whether the program has finished importing the framework."""
         spec = passive.attributes(sys.modules.get(cls.module)).get("__spec__")
         return spec is not None and not getattr(spec, "_initializing", False)
+
+    @classmethod
+    def refusal(cls) -> str:
+        """What to say if the loaded version is too old."""
+        version = passive.attributes(sys.modules.get(cls.module)).get("__version__")
+        numbers = re.findall(r"\d+", version)[:3] if cls.oldest and isinstance(version, str) else ()
+        if not numbers or tuple(map(int, numbers)) >= cls.oldest:
+            return ""
+        return f"unleak needs {cls.title} {'.'.join(map(str, cls.oldest))} or later, and this is {'.'.join(numbers)}."
 
     @classmethod
     def activity(cls, module: str, code: CodeType) -> Activity | None:
@@ -66,20 +83,28 @@ class Reader:
         """A function that counts the graph nodes made so far by the calling thread. See `Shape.birth`."""
         return None
 
-    def device_bytes(self) -> dict[str, int]:
-        """What its allocator has handed out on each accelerator. This must not start or wait for a device."""
+    def hide_from_compiler(self, code: CodeType) -> None:
+        """Keep its compiler from taking this code of unleak's, and all that it calls, for the program's."""
+
+    def device_use(self) -> dict[str, DeviceUse]:
+        """Of each accelerator that it uses. This must not start or wait for one, and is never called in a copy."""
         return {}
 
-    def device_room(self) -> dict[str, int]:
-        """How much more its allocator could hand out on each accelerator that it uses."""
+    def device_bytes_in_copy(self) -> dict[str, int]:
+        """What its allocator has handed out on those accelerators for which it can tell without the driver."""
         return {}
 
     def pooled_bytes(self) -> int:
         """What is in use of a pool of its own, which malloc never sees shrink. This may be slow."""
         return 0
 
-    def clear_caches(self) -> None:
-        """In a throw-away copy: drop its compiled code."""
+    def cut(self, obj: Any, gradient_only: bool = False) -> bool:
+        """Make one of its arrays let go of its gradient and its graph. False for any other object."""
+        return False
+
+    def ownership(self) -> Ownership | None:
+        """For a framework whose hidden cycles `collect` can free."""
+        return None
 
     def leave(self, heap: Heap) -> None:
         """Undo the harm of a walk that ran in the program's own process."""

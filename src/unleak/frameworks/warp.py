@@ -1,19 +1,20 @@
 """Warp: arrays and tapes. Both are ordinary Python objects, so only their memory needs explaining."""
 
-from typing import Any
+import sys
+from typing import Any, ClassVar
 
-from unleak.frameworks.reader import Activity, Reader
+from unleak.frameworks.reader import Activity, DeviceUse, Reader
 from unleak.heap import passive
-from unleak.heap.shape import Buffer, Dialect, Role, Shape
+from unleak.heap.shape import Buffer, Role, Shape, Wording
 
-_DIALECT = Dialect(detach="{}.numpy().copy()", number="float({}.numpy()[0])", copy="wp.clone({})", graph="tape")
+_WORDING = Wording(detach="{}.numpy().copy()", number="float({}.numpy()[0])", copy="wp.clone({})", graph="tape")
 
 
 class Array(Shape):
     """A view reaches its owner through `_ref` or `_tensor`, and an array its gradient through `_grad`."""
 
     role = Role.ARRAY
-    dialect = _DIALECT
+    wording = _WORDING
 
     def __init__(self, cls: type, limits: set[str]) -> None:
         super().__init__(cls)
@@ -50,7 +51,7 @@ class Array(Shape):
 
 class Tape(Shape):
     role = Role.TAPE
-    dialect = _DIALECT
+    wording = _WORDING
 
 
 class Warp(Reader):
@@ -63,6 +64,21 @@ class Warp(Reader):
         ("warp.tape", "backward", Activity.BACKWARD),
     )
     out_of_memory = ("Failed to allocate",)
+    _latest_use: ClassVar[dict[str, DeviceUse]] = {}
+
+    def device_use(self) -> dict[str, DeviceUse]:
+        """Its pools' counters. Asking for its devices would start Warp, and a capture forbids many calls."""
+        context = sys.modules.get("warp._src.context") or sys.modules.get("warp.context")
+        runtime, read = (
+            passive.attributes(context).get("runtime"),
+            getattr(self.library, "get_mempool_used_mem_current", None),
+        )
+        devices = getattr(runtime, "cuda_devices", ()) if read else ()
+        pooled = [device for device in devices if device.has_context and device.is_mempool_enabled]
+        if any(device.captures for device in pooled):
+            return Warp._latest_use
+        Warp._latest_use = {device.alias: DeviceUse(read(device), 0) for device in pooled if read}
+        return Warp._latest_use
 
     def shape(self, cls: type) -> Shape | None:
         if issubclass(cls, self.library.array):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from unleak.heap.shape import Buffer, Shape
 
 
-class Ledger:
+class Buffers:
     def __init__(self) -> None:
         self._sizes: dict[tuple[str, int], int] = {}
         self._starts: list[tuple[str, int]] = []

@@ -4,20 +4,23 @@ Before Python 3.13, `frame.f_locals` copies the variables into a dict that pins 
 function writes that copy back over the real ones. So the slots are read directly, where their layout is known.
 """
 
+import _thread
 import ctypes
 import gc
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import CellType, CodeType, FrameType
 
-# CPython 3.11 to 3.13: the frame object points at an interpreter frame, whose slots follow a nine-word header.
+from unleak.heap import interpreter, passive
+
+# The frame object points at an interpreter frame, whose slots follow a header.
 _DATA_OFFSET = object.__basicsize__ + 8
-_HEADER_WORDS = 9
-_STACK_TOP_INDEX = 16  # in ints
+_HAS_TAGS = sys.version_info >= (3, 14)  # the low bits of a slot then say that it owns no reference, or is a number
+_HEADER_WORDS = 10 if _HAS_TAGS else 9
+_STACK_TOP_OFFSET = 64  # of an index, or with tags of an address
+_UNOWNED, _NUMBER = 1, 3
 _Objects = ctypes.POINTER(ctypes.py_object)
-_Ints = ctypes.POINTER(ctypes.c_int)
-_KNOWN_LAYOUT = sys.version_info < (3, 14) and ctypes.sizeof(ctypes.c_void_p) == 8
 
 UNBOUND = object()
 
@@ -29,7 +32,7 @@ def slot_names(code: CodeType) -> tuple[str, ...]:
 
 def read(frame: FrameType, slot: int, name: str) -> object:
     """The value of one variable of a function, or UNBOUND."""
-    if not _KNOWN_LAYOUT:
+    if _HAS_TAGS or not interpreter.IS_KNOWN:
         return frame.f_locals.get(name, UNBOUND)
     slots = _Objects.from_address(id(frame) + _DATA_OFFSET)
     try:
@@ -37,15 +40,13 @@ def read(frame: FrameType, slot: int, name: str) -> object:
         value: object = slots[_HEADER_WORDS + slot]
     except ValueError:
         return UNBOUND
-    return next(iter(gc.get_referents(value)), UNBOUND) if type(value) is CellType else value
+    return _unwrapped(value)
 
 
-def slots(frame: FrameType) -> tuple[int, int]:
-    """The address of a function's variables, and how many there are. None are known of an unknown layout."""
-    if not _KNOWN_LAYOUT or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return id(frame), 0
-    data = ctypes.c_size_t.from_address(id(frame) + _DATA_OFFSET).value
-    return data + 8 * _HEADER_WORDS, len(slot_names(frame.f_code))
+def forget(frame: FrameType, ids: Container[int]) -> None:
+    """In a throw-away copy: put None into each of a function's variables that has one of these objects."""
+    if interpreter.IS_KNOWN and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        interpreter.forget(_data(frame) + 8 * _HEADER_WORDS, len(slot_names(frame.f_code)), ids)
 
 
 def variables(frame: FrameType) -> Iterator[tuple[str, object]]:
@@ -61,11 +62,17 @@ def temporaries(frame: FrameType) -> Iterator[object]:
 
     The frame's thread must not run meanwhile. A frame that is inside a call to C shows nothing.
     """
-    if _KNOWN_LAYOUT:
-        top = _Ints.from_address(id(frame) + _DATA_OFFSET)[_STACK_TOP_INDEX]
-        for slot in range(len(slot_names(frame.f_code)), top):
-            if (value := read(frame, slot, "")) is not UNBOUND:
-                yield value
+    if not interpreter.IS_KNOWN:
+        return
+    first, top_address = _data(frame) + 8 * _HEADER_WORDS, _data(frame) + _STACK_TOP_OFFSET
+    if _HAS_TAGS:
+        top = (ctypes.c_size_t.from_address(top_address).value - first) // 8
+    else:
+        top = ctypes.c_int.from_address(top_address).value
+    for word in (ctypes.c_size_t * max(top, 0)).from_address(first)[len(slot_names(frame.f_code)) :]:
+        address = 0 if word & _NUMBER == _NUMBER else word & ~_UNOWNED
+        if address and (value := _unwrapped(passive.at(address))) is not UNBOUND:
+            yield value
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -73,3 +80,22 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def other_tops() -> dict[int, FrameType]:
+    """The innermost frame of each thread but this one, whose frame would hold itself."""
+    tops = sys._current_frames()
+    del tops[_thread.get_ident()]
+    return tops
+
+
+def of_other_threads() -> list[FrameType]:
+    return [frame for top in other_tops().values() for frame in stack(top)]
+
+
+def _data(frame: FrameType) -> int:
+    return ctypes.c_size_t.from_address(id(frame) + _DATA_OFFSET).value
+
+
+def _unwrapped(value: object) -> object:
+    return next(iter(gc.get_referents(value)), UNBOUND) if type(value) is CellType else value

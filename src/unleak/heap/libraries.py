@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _ATOMS = frozenset(map(id, (int, float, str, bool, type(None))))
@@ -36,11 +36,19 @@ class LibraryIndex:
         if depth is None:
             return None
         for level in reversed(self._levels[:depth]):
-            chunks = (level[start : start + _CHUNK] for start in range(0, len(level), _CHUNK))
-            chunk = next(chunk for chunk in chunks if _refers(chunk, obj))
-            obj = next(holder for holder in chunk if _refers([holder], obj))
+            if (holder := _holder(level, obj, gc.get_referents)) is None:
+                holder = _holder(level, obj, _through_dicts)
+            if (obj := holder) is None:
+                break
         return obj
 
 
-def _refers(holders: list[object], obj: object) -> bool:
-    return id(obj) in map(id, gc.get_referents(*holders))
+def _holder(level: list[object], obj: object, referents: Callable[..., list[Any]]) -> object:
+    chunks = (level[start : start + _CHUNK] for start in range(0, len(level), _CHUNK))
+    chunk = next((chunk for chunk in chunks if id(obj) in map(id, referents(*chunk))), [])
+    return next((holder for holder in chunk if id(obj) in map(id, referents(holder))), None)
+
+
+def _through_dicts(*holders: object) -> list[Any]:
+    """An instance refers to its attributes itself until a walk asks for its `__dict__`."""
+    return gc.get_referents(*(part for part in gc.get_referents(*holders) if type(part) is dict))

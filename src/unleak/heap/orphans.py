@@ -1,11 +1,14 @@
 """Sorts out the objects that the program's roots do not reach: cycles, and what something else holds."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import FrameType, MethodType
 
+from unleak.heap.authors import Author
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import ITEM, Opaque, Role
-from unleak.heap.walk import Heap, Step
+from unleak.heap.sites import Reference
+from unleak.heap.walk import Heap
 
 Graph = dict[int, list[int]]
 
@@ -48,25 +51,32 @@ class Orphans:
             cycles[signature].edges.append((ITEM, self._objects[entry]))
         return [elsewhere, *cycles.values()]
 
-    def references_within(self, entry: object) -> list[Step]:
+    def references_within(self, entry: object) -> list[Reference]:
         """Every reference between the members of the cycle that `entry` stands for."""
         members = set(self._cycles[id(entry)])
         return [
-            Step(source, label, target)
+            Reference(source, label, target)
             for source in map(self._objects.__getitem__, self._cycles[id(entry)])
             for label, target in self._heap.edges(source)
             if id(target) in members
         ]
 
+    def in_cycles_from(self, entries: Iterable[object]) -> list[object]:
+        """The members of these cycles, and of those that they alone hold."""
+        below = reachable(self._graph, set(map(id, entries)), set(self._graph))
+        return [self._objects[member] for members in cyclic_components(self._graph, below) for member in members]
+
     def is_held_from_outside(self, entry: object) -> bool:
         """Whether an older object that no walk has met refers to the cycle, which is then no garbage."""
         referrers = gc.get_referrers(*map(self._objects.__getitem__, self._cycles[id(entry)][:50]))
         recent = set(map(id, gc.get_objects(0)))  # unleak's own lists are among these
-        return any(id(referrer) not in recent and referrer not in self._heap for referrer in referrers)
+        heap = self._heap
+        return any(id(obj) in heap.skipped or (id(obj) not in recent and obj not in heap) for obj in referrers)
 
     def _gather(self, seeds: list[object]) -> None:
         heap = self._heap
-        ours = set(map(id, gc.get_referents(*(seed for seed in seeds if heap.is_unleaks(seed)))))
+        parts = gc.get_referents(*(seed for seed in seeds if heap.is_unleaks(seed)))
+        ours = set(map(id, parts + gc.get_referents(*(part for part in parts if type(part) is dict))))
         pending = [seed for seed in seeds if id(seed) not in ours and self._admit(seed)]
         namespaces: set[int] = set()
         while pending:
@@ -85,6 +95,11 @@ class Orphans:
     def _admit(self, obj: object) -> bool:
         heap = self._heap
         if id(obj) in self._objects or obj in heap or heap.is_boundary(obj) or isinstance(heap.shape(obj), Opaque):
+            return False
+        # The hook's frames lead to the value that the program is returning, but are not what keeps it.
+        if type(obj) is FrameType and heap.authors.of_frame(obj) is Author.UNLEAK:
+            return False
+        if type(obj) is MethodType and heap.is_unleaks(obj.__self__):  # an old one can pass for young
             return False
         self._objects[id(obj)] = obj
         return True

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+from unleak.heap.interpreter import python_function
+
 _MANAGED_DICT = 1 << 4
 _IMMUTABLE = 1 << 8
-_generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(
-    ("PyObject_GenericGetDict", ctypes.pythonapi)
-)
+_generic_dict = python_function("PyObject_GenericGetDict", ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)
 
 
 def _of_type(name: str) -> Callable[[type], Any]:

@@ -1,6 +1,9 @@
 """Shapes of Python's own containers, functions, frames and caches."""
 
+import _thread
 import collections
+import contextvars
+import ctypes
 import functools
 import gc
 import itertools
@@ -29,6 +32,7 @@ CAPTURED = "captures "
 TEMPORARY = "<temporary>"
 _LONGEST_KEY = 30
 _FEW_ITEMS = 4
+_MOST_KEYS = 20_000  # that are searched for the one to show
 CACHE_TYPE: Any = type(functools.cache(id))
 _flat = itertools.chain.from_iterable
 
@@ -44,7 +48,18 @@ class Text(Opaque):
         return int(self._base.__sizeof__(obj))
 
 
-class Collection(Shape):
+def _filled_places(items: tuple[object, ...]) -> Iterable[object]:
+    """`tuple(generator)` has empty places while the generator runs, and to iterate over those is a segfault."""
+    return gc.get_referents(items)[::-1]
+
+
+def _is_filled(items: tuple[object, ...]) -> bool:
+    """By its last place alone, so that no item is touched."""
+    end = id(items) + tuple.__basicsize__ + tuple.__itemsize__ * tuple.__len__(items)
+    return bool(ctypes.c_size_t.from_address(end - tuple.__itemsize__).value)
+
+
+class Container(Shape):
     """A list, tuple, set or deque, read through the built-in class so that a subclass's methods never run."""
 
     role = Role.CONTAINER
@@ -52,9 +67,21 @@ class Collection(Shape):
     def __init__(self, cls: type, base: Any) -> None:
         super().__init__(cls)
         self._base = base
+        self._items = _filled_places if cls is tuple else base.__iter__
 
     def edges(self, obj: Any) -> Iterable[Edge]:
-        return zip(itertools.repeat(ITEM), list(self._base.__iter__(obj)))
+        return zip(itertools.repeat(ITEM), list(self._items(obj)))
+
+    def edges_after(self, obj: Any, count: int) -> Iterable[Edge]:
+        wanted = max(self.length(obj) - count, 0)
+        return [(label, item) for label, items in self._last_first(obj) for item in _oldest_first(items, wanted)]
+
+    def _last_first(self, obj: Any) -> list[tuple[str, Iterable[object]]]:
+        if self._base is tuple:
+            places = range(self.length(obj) if _is_filled(obj) else 0)
+            return [(ITEM, map(tuple.__getitem__, itertools.repeat(obj), reversed(places)))]
+        is_ordered = self._base not in (set, frozenset)
+        return [(ITEM, self._base.__reversed__(obj) if is_ordered else self._base.__iter__(obj))]
 
     def in_bulk(self, objects: list[Any]) -> Bulk | None:
         if self._has_attributes:
@@ -66,10 +93,12 @@ class Collection(Shape):
         ]
         if any(len(column.targets) != sum(lengths) for column in columns):  # another thread has changed one
             return None
+        for obj in objects if self._slots and self._base is dict else ():  # such as a `default_factory`
+            columns += [Column(label, [obj], [target]) for label, target in self._slot_edges(obj)]
         return Bulk(sum(map(self._base.__sizeof__, objects)) + GC_HEADER * len(objects), sum(lengths), columns)
 
     def _views(self) -> list[tuple[str, Callable[[Any], Iterable[object]]]]:
-        return [(ITEM, self._base.__iter__)]
+        return [(ITEM, self._items)]
 
     def spell(self, obj: Any, label: str, target: object) -> str:
         fields = (passive.class_namespace(base).get("_fields") for base in passive.bases(type(obj)))
@@ -90,23 +119,26 @@ class Collection(Shape):
         return self._base.maxlen.__get__(obj) if self._base is collections.deque else None
 
 
-class Dictionary(Collection):
+class Dictionary(Container):
     def edges(self, obj: Any) -> Iterable[Edge]:
         values = zip(itertools.repeat(ITEM), list(dict.values(obj)))
-        return itertools.chain(values, zip(itertools.repeat(KEY), list(dict.keys(obj))))
+        return itertools.chain(values, zip(itertools.repeat(KEY), list(dict.keys(obj))), self._slot_edges(obj))
 
     def _views(self) -> list[tuple[str, Callable[[Any], Iterable[object]]]]:
         return [(ITEM, dict.values), (KEY, dict.keys)]
 
+    def _last_first(self, obj: Any) -> list[tuple[str, Iterable[object]]]:
+        return [(ITEM, reversed(dict.values(obj))), (KEY, reversed(dict.keys(obj)))]
+
     def spell(self, obj: Any, label: str, target: object) -> str:
         if label == ITEM:
-            for key, value in list(dict.items(obj)):
+            for key, value in _oldest_first(reversed(dict.items(obj)), _MOST_KEYS):
                 if value is target and type(key) is str and len(key) <= _LONGEST_KEY:
                     return f"[{key!r}]"
         return super().spell(obj, label, target)
 
 
-class Function(Shape):
+class FunctionShape(Shape):
     """Leads to what the function carries with it, and not on to its module's globals."""
 
     def edges(self, obj: types.FunctionType) -> Iterable[Edge]:
@@ -149,7 +181,7 @@ class Class(Shape):
         return f"class {passive.class_name(obj)}"
 
 
-class Frame(Shape):
+class FrameShape(Shape):
     role = Role.FRAME
 
     def edges(self, obj: types.FrameType) -> Iterable[Edge]:
@@ -217,23 +249,65 @@ class FunctionCache(Shape):
         return "lru_cache"
 
 
-def all_edges(shape: Shape, obj: object) -> list[Edge]:
+class ThreadLocal(Shape):
+    """Its attributes are in one dict for each thread."""
+
+    def _namespaces(self, obj: Any) -> list[dict[str, Any]]:
+        tables = [table for table in gc.get_referents(obj) if type(table) is dict and table is not self.namespace(obj)]
+        return [space for table in tables for space in list(table.values()) if type(space) is dict]
+
+    def edges(self, obj: Any) -> Iterable[Edge]:
+        return [*_flat(map(named_edges, self._namespaces(obj))), *super().edges(obj)]
+
+    def collector_sees(self, obj: Any, target: object) -> bool:
+        return True
+
+    def describe(self, obj: Any) -> str:
+        return "threading.local" if type(obj) is _thread._local else self.name
+
+
+class ContextVariable(Shape):
+    """Its value is really kept by the running thread's context, which the program never names."""
+
+    def edges(self, obj: contextvars.ContextVar[object]) -> Iterable[Edge]:
+        return [(".get()", obj.get(None)), *(("<default>", default) for _, default in unnamed_edges(obj))]
+
+
+class Context(Shape):
+    """That of a task or of another thread."""
+
+    def edges(self, obj: contextvars.Context) -> Iterable[Edge]:
+        return [*((f"<{variable.name}>", value) for variable, value in obj.items()), *unnamed_edges(obj)]
+
+    def collector_sees(self, obj: Any, target: object) -> bool:
+        return True
+
+
+def _oldest_first(last_first: Iterable[Any], count: int) -> list[Any]:
+    return list(itertools.islice(last_first, count))[::-1]
+
+
+def all_edges(shape: Shape, obj: object, skipped: int = 0) -> list[Edge]:
     """Attributes and other edges in one list."""
     namespace = shape.namespace(obj)
-    others = [edge for edge in shape.edges(obj) if namespace is None or edge[1] is not namespace]
+    edges = shape.edges_after(obj, skipped) if skipped else shape.edges(obj)
+    others = [edge for edge in edges if namespace is None or edge[1] is not namespace]
     return named_edges(namespace) + others if namespace else others
 
 
 _GENERATORS = {types.GeneratorType: "gi", types.CoroutineType: "cr", types.AsyncGeneratorType: "ag"}
 _BY_BASE: dict[type, type[Shape]] = {
-    types.FunctionType: Function,
+    types.FunctionType: FunctionShape,
     types.MethodType: Method,
-    types.FrameType: Frame,
+    types.FrameType: FrameShape,
     types.TracebackType: Traceback,
     types.ModuleType: Opaque,
     types.CodeType: Opaque,
     BaseException: Error,
     CACHE_TYPE: FunctionCache,
+    _thread._local: ThreadLocal,
+    contextvars.ContextVar: ContextVariable,
+    contextvars.Context: Context,
     type: Class,
 }
 
@@ -243,7 +317,7 @@ def python_shape(cls: type) -> Shape:
         return Dictionary(cls, dict)
     for collection in (list, tuple, set, frozenset, collections.deque):
         if issubclass(cls, collection):
-            return Collection(cls, collection)
+            return Container(cls, collection)
     for text in (str, bytes, bytearray):
         if issubclass(cls, text):
             return Text(cls, text)

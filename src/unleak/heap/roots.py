@@ -1,6 +1,7 @@
 """Where a walk starts: the program's globals and running frames, or its libraries."""
 
 import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,12 @@ from typing import Any
 
 from unleak.heap import frames, notebooks, passive
 from unleak.heap.authors import Author, Authors, package_name
+from unleak.heap.exit_handlers import exit_handlers
 from unleak.heap.python_shapes import TEMPORARY
 from unleak.heap.shape import Edge, Role, Shape
+
+EXIT_HANDLERS, SIGNAL_HANDLERS = "atexit", "signal"  # the names of their roots
+_get_handler = sys.modules["_signal"].getsignal  # `signal.getsignal` would compare the handler with numbers
 
 
 class Anchor(Enum):
@@ -32,6 +37,10 @@ class Root:
     library: str | None = None
     hint: str = ""  # how to make it let go, where that is not obvious
     kept_by: str = ""  # for what the program never named
+    filled_by: str = ""  # the compiled function that stores into it, with its module
+    emptied_by: str = ""  # and the one that makes it let go
+    frame: FrameType | None = None  # whose variables these are
+    innermost: FrameType | None = None  # of that frame's thread
 
     @property
     def place(self) -> str:
@@ -67,29 +76,50 @@ def program_roots(
     next, whichever functions happen to be running. `paused` and `running` hold each thread's innermost frame.
     `subjects` are what the program has handed to unleak. They come first if their names are its own.
     """
-    stacks = [(frame, top in paused) for top in paused + running for frame in reversed(list(frames.stack(top)))]
-    by_author: dict[Author, list[tuple[FrameType, bool]]] = {author: [] for author in Author}
-    for frame, is_paused in stacks:
-        by_author[authors.of_code(frame.f_code.co_filename, frame.f_globals)].append((frame, is_paused))
+    by_author: dict[Author, list[tuple[FrameType, bool, FrameType]]] = {author: [] for author in Author}
+    for index, top in enumerate(paused + running):
+        for frame in reversed(list(frames.stack(top))):
+            author = authors.of_frame(frame)
+            by_author[author].append((frame, index < len(paused), top))
 
     namespaces = [space for space in module_namespaces() if authors.of_namespace(space) is Author.USER]
-    namespaces += [frame.f_globals for frame, _ in by_author[Author.USER]]
+    namespaces += [frame.f_globals for frame, *_ in by_author[Author.USER]]
     unique = list({id(space): space for space in namespaces}.values())
     yield from ([subject] for subject in subjects if not (subject.kept_by or subject.library))
     yield [_globals(space) for space in unique if package_name(space) == "__main__"]
     yield [_globals(space) for space in unique if package_name(space) != "__main__"]
-    yield from ([frame_root(authors, *pair)] for pair in by_author[Author.USER])
+    yield from ([frame_root(authors, *found)] for found in by_author[Author.USER])
     yield from ([subject] for subject in subjects if subject.kept_by or subject.library)
     yield from ([root] for root in _left_at_the_prompt(unique))
-    yield from ([frame_root(authors, *pair)] for pair in by_author[Author.LIBRARY] + by_author[Author.PLATFORM])
+    yield from ([frame_root(authors, *found)] for found in by_author[Author.LIBRARY] + by_author[Author.PLATFORM])
+    yield _handlers(alone=not running)
 
 
-def frame_root(authors: Authors, frame: FrameType, is_paused: bool = False) -> Root:
+def frame_root(authors: Authors, frame: FrameType, is_paused: bool = False, innermost: FrameType | None = None) -> Root:
     edges: list[Edge] = list(frames.variables(frame))
     if is_paused:
         edges += [(TEMPORARY, value) for value in frames.temporaries(frame)]
-    is_users = authors.of_code(frame.f_code.co_filename, frame.f_globals) is Author.USER
-    return Root(Anchor.LOCAL, frame.f_code.co_name, edges, None if is_users else package_name(frame.f_globals))
+    is_users = authors.of_frame(frame) is Author.USER
+    library = None if is_users else package_name(frame.f_globals)
+    return Root(Anchor.LOCAL, frame.f_code.co_name, edges, library, frame=frame, innermost=innermost)
+
+
+def _handlers(alone: bool) -> list[Root]:
+    """What the interpreter will call at exit, or when a signal comes."""
+    at_exit: list[Edge] = [(EXIT_HANDLERS, exit_handlers(alone))]
+    of_signals = [(f"signal.getsignal({number.name})", _get_handler(number)) for number in signal.Signals]
+    keeper = "the interpreter"
+    return [
+        Root(
+            Anchor.GLOBAL,
+            EXIT_HANDLERS,
+            at_exit,
+            kept_by=keeper,
+            filled_by="atexit.register",
+            emptied_by="atexit._clear",
+        ),
+        Root(Anchor.GLOBAL, SIGNAL_HANDLERS, of_signals, kept_by=keeper, filled_by="signal.signal"),
+    ]
 
 
 def _left_at_the_prompt(namespaces: list[dict[str, Any]]) -> Iterator[Root]:

@@ -11,7 +11,8 @@ from enum import Enum, auto
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
-from unleak.findings import Finding
+from unleak.edits import Edit
+from unleak.findings import Advice, Finding
 from unleak.heap import passive
 
 Edge = tuple[str, object]
@@ -20,6 +21,7 @@ ITEM = "[*]"
 KEY = "<key>"
 INTERNAL = "<internal>"
 LOAN = "memory of"
+STORAGE = "storage"  # from an array to what has its buffer, which a chain shows only as a size
 HOST = "cpu"
 GC_HEADER = 16
 
@@ -69,23 +71,24 @@ class Bulk(NamedTuple):
     namespaces: Sequence[object] = ()
 
 
-class Cure(NamedTuple):
-    """Why an edge closes a cycle, and what to write instead. `{value}` stands for what the blamed line stores."""
-
-    reason: str
-    fix: str
-
-
 @dataclass(frozen=True)
-class Dialect:
+class Wording:
     """How a fix is spelled in one framework. `{}` stands for an expression of the program."""
 
     detach: str = "{}.detach()"
     number: str = "{}.item()"
     copy: str = "{}.copy()"
+    is_array: str = ""
     no_grad: str = ""
     evaluate: str = ""  # only for a graph of work that has yet to be done
     graph: str = "autograd graph"
+    node: str = "node"  # what the program calls a graph node that it puts attributes on
+    release: str = ""  # how to make backward release such an attribute
+    track: str = "{}"  # makes a detached array one that gradients are taken for again
+    after_cut: str = ""  # what else to change, once the history between steps is cut
+    gradient_fix: str = "clear the gradients between steps."  # for one that accumulates with its graph
+    clear_gradient: str = ""  # a statement
+    release_edits: tuple[Edit, ...] = ()  # those that `release` describes
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,7 +101,10 @@ class Shape:
     """How to look into the objects of one class. As it stands, it reads an ordinary instance."""
 
     role = Role.PLAIN
-    dialect = Dialect()
+    wording = Wording()
+    graph_label = ""  # of an array's edge into its graph, if that looks like an attribute
+    gradient_label = ""  # of an array's edge that backward makes
+    leaf_label = ""  # of a node's edge to an input of the program's
 
     def __init__(self, cls: type) -> None:
         self.name = passive.class_name(cls)
@@ -118,13 +124,21 @@ class Shape:
 
     def edges(self, obj: Any) -> Iterable[Edge]:
         """What `obj` keeps alive, apart from its namespace. Of two edges to one target, the first names it."""
+        if self._slots:
+            yield from self._slot_edges(obj)
+        if not self._is_all_python:
+            yield from unnamed_edges(obj)
+
+    def _slot_edges(self, obj: Any) -> Iterator[Edge]:
         for label, slot in self._slots:
             try:
                 yield label, slot.__get__(obj)
             except AttributeError:
                 continue
-        if not self._is_all_python:
-            yield from unnamed_edges(obj)
+
+    def edges_after(self, obj: Any, count: int) -> Iterable[Edge]:
+        """Without a container's first `count` items, which are not even touched: a copy would duplicate their pages."""
+        return self.edges(obj)
 
     def in_bulk(self, objects: list[Any]) -> Bulk | None:
         """None if they must be read one by one. Here that is unless they all have the same attributes."""
@@ -205,8 +219,8 @@ class Shape:
         """Whether the object may hold more than its edges show."""
         return False
 
-    def cure(self, obj: Any, label: str) -> "Cure | None":
-        """How to break a cycle at this edge, where the framework has its own way."""
+    def cycle_advice(self, obj: Any, label: str) -> Advice | None:
+        """How to break a cycle at this edge, if the framework has its own way. `{value}` is what the line stores."""
         return None
 
     def diagnose(self, obj: Any) -> Finding | None:

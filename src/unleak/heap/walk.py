@@ -3,60 +3,23 @@
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, final
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from unleak.heap import passive
 from unleak.heap.authors import Author, Authors
-from unleak.heap.buffers import Ledger
+from unleak.heap.buffers import Buffers
 from unleak.heap.python_shapes import all_edges, python_shape
 from unleak.heap.roots import Root, RootShape, module_namespaces
-from unleak.heap.shape import INTERNAL, LOAN, Buffer, Edge, Opaque, Role, Shape, named_edges
+from unleak.heap.shape import INTERNAL, ITEM, KEY, LOAN, Buffer, Edge, Opaque, Role, Shape, named_edges
+from unleak.heap.sites import Reference, Site, Skipped, repetition
+from unleak.heap.skips import MOST_ADDED, SAMPLE, Skips
 
 # Numbers and short strings get no path of their own. Their bytes go to whatever holds them.
 _NUMBER_SIZES = {id(int): 32, id(float): 24, id(complex): 32, id(bool): 0, id(type(None)): 0}
 _SHORT_STRING = 1024
 _STRING_HEADER = 49
 _MANY, _BATCH = 64, 20_000
-
-
-@final
-@dataclass(eq=False, slots=True)
-class Site:
-    """All the objects at one path. Indices, keys and runs of graph nodes are folded, so a path can grow."""
-
-    parent: "Site | None"
-    label: str
-    name: str
-    role: Role
-    key: int  # the same for the same path in every snapshot of a process
-    objects: list[object] = field(default_factory=list)
-    overhead: int = 0
-    buffers: dict[str, int] = field(default_factory=dict)  # bytes by device
-    shown: int = 0
-    length: int = 0
-    children: dict[tuple[str, str], "Site"] = field(default_factory=dict)
-
-    def lineage(self) -> Iterator["Site"]:
-        site: Site | None = self
-        while site is not None:
-            yield site
-            site = site.parent
-
-    @property
-    def root(self) -> Root:
-        root = list(self.lineage())[-1].objects[0]
-        assert isinstance(root, Root)
-        return root
-
-
-class Step(NamedTuple):
-    """One reference on the way to an object."""
-
-    source: object
-    label: str
-    target: object
 
 
 class _Ours(Opaque):
@@ -74,6 +37,8 @@ class Heap:
         self.sites: dict[int, Site] = {}
         self.nodes: list[object] = []
         self.enter_libraries = False
+        self.skips = Skips({})
+        self.skipped: dict[int, Skipped] = {}  # by the container's id
         self._framework_shape = framework_shape
         self._shapes: dict[int, Shape] = {id(Root): RootShape(Root)}
         self._holders: dict[int, object] = {id(space): None for space in module_namespaces()}
@@ -81,7 +46,7 @@ class Heap:
         self._namespaces: list[object] = []
         self._queue: deque[tuple[Site, list[object]]] = deque()
         self._graphs: dict[tuple[Site, str], list[tuple[object, object]]] = {}
-        self._ledger = Ledger()
+        self._buffers = Buffers()
         self._borrowed: list[tuple[Site, object, Buffer]] = []
 
     def __contains__(self, obj: object) -> bool:
@@ -93,6 +58,10 @@ class Heap:
 
     def holder(self, obj: object) -> object:
         return self._holders.get(id(obj))
+
+    @property
+    def is_sampled(self) -> bool:
+        return any(skipped.items > skipped.static for skipped in self.skipped.values())
 
     def leave_out(self, objects: Iterable[object]) -> None:
         """Before a walk: it will not enter these."""
@@ -131,19 +100,33 @@ class Heap:
     def edges(self, obj: object) -> list[Edge]:
         try:
             shape = self.shape(obj)
-            loans = [(LOAN, lender) for lender in self._ledger.lenders(shape, shape.buffer(obj))]
-            return all_edges(shape, obj) + loans
+            loans = [(LOAN, lender) for lender in self._buffers.lenders(shape, shape.buffer(obj))]
+            return all_edges(shape, obj, self._skipped_in(obj)) + loans
         except Exception as error:  # an object that cannot be read is a leaf
             if self.authors.program_frames(error):
                 raise
             return []
+
+    def weight(self, obj: object) -> int:
+        """About the bytes that `obj` alone was found to hold."""
+        if not is_followed(obj):
+            return _NUMBER_SIZES.get(id(type(obj)), _STRING_HEADER) + (len(obj) if type(obj) is str else 0)
+        total, held = 0, [obj]
+        for part in itertools.islice(held, _BATCH):  # grows as it goes
+            with contextlib.suppress(Exception):  # the walk could not read it either
+                shape = self.shape(part)
+                total += shape.size(part) + (buffer.nbytes if (buffer := shape.buffer(part)) else 0)
+            targets = [target for _, target in self.edges(part)]
+            held += {id(target): target for target in targets if self.holder(target) is part}.values()
+            total += sum(self.weight(target) for target in targets if not is_followed(target))
+        return total
 
     def meet(self, young: Iterable[object]) -> None:
         """Before a walk: note the arrays that only another framework's use of their memory may keep alive."""
         for obj in young:
             if (shape := self.shape(obj)).role is Role.ARRAY:
                 with contextlib.suppress(RuntimeError, KeyError):  # it has no data
-                    self._ledger.offer(shape, obj)
+                    self._buffers.offer(shape, obj)
 
     def walk(self, tiers: Iterable[list[Root]]) -> None:
         """Add what the roots reach. Graphs come last: what Python code can see is never blamed on a graph."""
@@ -163,7 +146,7 @@ class Heap:
             if not self._graphs:
                 pending, loans = self._borrowed[loans:], len(self._borrowed)
                 self._follow_loans(pending)
-        self._ledger.seal()
+        self._buffers.seal()
         for site, _, buffer in self._borrowed:
             self._claim(site, buffer)
         self._borrowed.clear()
@@ -173,32 +156,56 @@ class Heap:
         for site in self.sites.values():
             site.objects.clear()
             site.children.clear()
-        for kept in (self._holders, self._namespaces, self.nodes):
+        for kept in (self._holders, self._namespaces, self.nodes, self.skipped):
             kept.clear()
-        self._ledger = Ledger()
+        self._buffers = Buffers()
 
-    def route(self, obj: object) -> list[Step]:
+    def route(self, obj: object) -> list[Reference]:
         """The references from a root to `obj`."""
-        steps = []
+        refs = []
         while (holder := self.holder(obj)) is not None:
-            steps.append(self.step(holder, obj))
+            refs.append(self.reference(holder, obj))
             obj = holder
-        return steps[::-1]
+        return refs[::-1]
 
-    def step(self, source: object, target: object) -> Step:
-        return Step(source, next((label for label, found in self.edges(source) if found is target), INTERNAL), target)
+    def reference(self, source: object, target: object) -> Reference:
+        return Reference(
+            source, next((label for label, found in self.edges(source) if found is target), INTERNAL), target
+        )
 
     def _drain(self) -> None:
         while self._queue:
             site, objects = self._queue.popleft()
             site.objects += objects
             found: _Found = {}
+            if site.role is Role.CONTAINER and self.skips.applies_at(site.key):
+                objects = self._visit_large(site, objects, found)
             for start in range(0, len(objects), _BATCH):
                 batch = objects[start : start + _BATCH]
                 if not self._visit_in_bulk(site, batch, found):
                     for obj in batch:
                         self._visit(site, obj, found, None)
             self._enqueue(site, found)
+
+    def _visit_large(self, site: Site, containers: list[object], found: _Found) -> list[object]:
+        """Visits those that have items to skip, and returns the others."""
+        lengths = dict(zip(map(id, containers), map(self.shape(containers[0]).length, containers), strict=True))
+        counts = static = self.skips.at(site.key, lengths)
+        if self.skips.may_sample and max(lengths.values()) > MOST_ADDED:
+            added = {key: length - static.get(key, 0) for key, length in lengths.items()}
+            counts = static | {key: lengths[key] - SAMPLE for key, count in added.items() if count > MOST_ADDED}
+            if counts != static:
+                site.item_scale = sum(added.values()) / (sum(lengths.values()) - sum(counts.values()))
+        if not counts:
+            return containers
+        for obj in containers:
+            if count := counts.get(id(obj)):
+                self.skipped[id(obj)] = Skipped(site.key, obj, count, static.get(id(obj), 0))
+                self._visit(site, obj, found, None)
+        return [obj for obj in containers if id(obj) not in counts]
+
+    def _skipped_in(self, obj: object) -> int:
+        return skipped.items if (skipped := self.skipped.get(id(obj))) else 0
 
     def _visit_in_bulk(self, site: Site, objects: list[object], found: _Found) -> bool:
         """The same as `_visit` for each, where that would take long. They are of one class."""
@@ -278,14 +285,18 @@ class Heap:
                 if namespace:
                     site.overhead += dict.__sizeof__(namespace)
                     self._follow(site, obj, named_edges(namespace), found, nodes)
-            self._follow(site, obj, shape.edges(obj), found, nodes)
+            skipped = self.skipped and self._skipped_in(obj)
+            self._follow(site, obj, shape.edges_after(obj, skipped) if skipped else shape.edges(obj), found, nodes)
         except Exception as error:  # as in `edges`
             if self.authors.program_frames(error):
                 raise
 
     def _weigh(self, site: Site, shape: Shape, obj: object) -> None:
-        site.overhead += shape.size(obj)
-        site.length += shape.length(obj)
+        size, length = shape.size(obj), shape.length(obj)
+        if skipped := self.skipped and self._skipped_in(obj):  # the places of skipped items count as nothing too
+            size = size * max(length - skipped, 0) // max(length, 1)
+        site.overhead += size
+        site.length += length
         site.shown += shape.shown(obj)
         buffer = shape.buffer(obj)
         if buffer is None:
@@ -330,21 +341,23 @@ class Heap:
         if parent is not None and (known := parent.children.get((label, name))):
             return known
         key = hash((parent.key if parent else 0, label, name))
-        site = self.sites.get(key) or (parent and _repetition(parent, label, name))
+        site = self.sites.get(key) or (parent and repetition(parent, label, name))
         if site is None:
             site = self.sites[key] = Site(parent, label, name, role, key)
+            if parent is not None:
+                site.scale = parent.scale * (parent.item_scale if label in (ITEM, KEY) else 1)
         if parent is not None:
             parent.children[label, name] = site
         return site
 
     def _claim(self, site: Site, buffer: Buffer) -> None:
-        if self._ledger.claim(buffer):
+        if self._buffers.claim(buffer):
             site.buffers[buffer.device] = site.buffers.get(buffer.device, 0) + buffer.nbytes
 
     def _follow_loans(self, borrowed: list[tuple[Site, object, Buffer]]) -> None:
         found: dict[Site, _Found] = {}
         for site, obj, buffer in borrowed:
-            loans = [(LOAN, lender) for lender in self._ledger.lenders(self.shape(obj), buffer)]
+            loans = [(LOAN, lender) for lender in self._buffers.lenders(self.shape(obj), buffer)]
             self._follow(site, obj, loans, found.setdefault(site, {}), None)
         for site, lenders in found.items():
             self._enqueue(site, lenders)
@@ -353,9 +366,3 @@ class Heap:
 
 def is_followed(obj: object) -> bool:
     return id(type(obj)) not in _NUMBER_SIZES and not (type(obj) is str and len(obj) < _SHORT_STRING)
-
-
-def _repetition(parent: Site, label: str, name: str) -> Site | None:
-    """A path that has taken the same step twice goes round in a circle, so that a linked list is one site."""
-    alike = [site for site in parent.lineage() if site.label == label and site.name == name]
-    return alike[0] if len(alike) >= 2 else None

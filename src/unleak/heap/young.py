@@ -7,33 +7,34 @@ lists at that moment. Listing every object instead would make a forked copy dupl
 import ctypes
 import gc
 import sys
+from array import array
 from collections.abc import Callable
 
-from unleak.heap import passive
+from unleak.heap import interpreter, passive
 from unleak.heap.shape import GC_HEADER
 
 _GENERATION_SIZE = 24  # a list head, a threshold and a count
 _LARGE_IMPORT = 15  # modules
-_KNOWN_LAYOUT = sys.version_info < (3, 14) and ctypes.sizeof(ctypes.c_void_p) == 8
-_retain, _release = (
-    ctypes.PYFUNCTYPE(None, ctypes.py_object)((name, ctypes.pythonapi)) for name in ("Py_IncRef", "Py_DecRef")
-)
+_VERY_MANY, _FEW = 60_000, 3_000  # objects
+# The incremental collector of these releases shuffles all but the newest objects.
+_KEEPS_ORDER = interpreter.IS_KNOWN and not (3, 14) <= sys.version_info < (3, 14, 5)
 
 
 class Marker:
-    __slots__ = ("_modules", "_tracked")
+    __slots__ = ("_modules", "_older", "_tracked")
 
     def __init__(self) -> None:
         self._tracked: list[None] = []
         self._modules = len(sys.modules)
         # A collection moves to the end of its list whatever only other young objects hold.
-        _retain(self._tracked)
+        interpreter.retain(id(self._tracked))
+        self._older = array("Q", () if _KEEPS_ORDER else map(id, gc.get_objects()))
 
-    def __del__(self, release: Callable[[object], None] = _release) -> None:  # a default: globals go first at exit
-        release(self._tracked)
+    def __del__(self, release: Callable[[int], None] = interpreter.release) -> None:  # globals go first at exit
+        release(id(self._tracked))
 
     @property
-    def is_swamped(self) -> bool:
+    def precedes_large_import(self) -> bool:
         """Whether a large import has come since. Its objects would all have to be sorted, at every snapshot."""
         return len(sys.modules) > self._modules + _LARGE_IMPORT
 
@@ -42,16 +43,69 @@ class Marker:
 
         `alone` says that no other thread can run and the collector is off, so the lists may be followed by hand.
         """
-        if not _KNOWN_LAYOUT:
-            return gc.get_objects()
         youngest = gc.get_objects(0)  # first, or it would hold the other list, and lead to all that is in it
+        if not _KEEPS_ORDER:
+            return (
+                self._after_marker(youngest) if any(obj is self._tracked for obj in youngest) else self._by_id(youngest)
+            )
         recent = gc.get_objects(1) + youngest
         if any(obj is self._tracked for obj in recent):
             return self._after_marker(recent)
         return recent + (self._follow_list() if alone else self._after_marker(gc.get_objects(2)))
 
+    def newest(self) -> list[object] | None:
+        """For a thread that is `alone`: only the newest few of the younger objects, or None unless there are very many.
+
+        Counting them reads their links, and so duplicates no page.
+        """
+        if not _KEEPS_ORDER:
+            return None
+        heads, link = _youngest_head(), id(self._tracked) - GC_HEADER
+        for _ in range(_VERY_MANY):
+            if heads <= (link := _next(link)) < heads + 4 * _GENERATION_SIZE:
+                return None
+        youngest = gc.get_objects(0)
+        recent = gc.get_objects(1) + youngest
+        if any(obj is self._tracked for obj in recent):  # the program has turned the collector off
+            return None
+        found: list[object] = []
+        link = heads + 2 * _GENERATION_SIZE
+        while len(found) < _FEW and not heads <= (link := _previous(link)) < heads + 4 * _GENERATION_SIZE:
+            found.append(passive.at(link + GC_HEADER))
+        return found[::-1] + recent
+
+    def older_generation(self) -> list[object]:
+        """What `newest` may have left out. Unlike `younger`, it has nothing that was made since."""
+        return self._follow_list()
+
+    def collect_younger(self) -> None:
+        """In a throw-away copy: a collection that takes all older objects to be alive, and so writes to none.
+
+        The younger part of the oldest generation's list is moved to the front of the middle one's.
+        """
+        if not _KEEPS_ORDER:
+            gc.collect()
+            return
+        middle = _youngest_head() + _GENERATION_SIZE
+        oldest, first = middle + _GENERATION_SIZE, id(self._tracked) - GC_HEADER
+        link = first
+        while not middle - _GENERATION_SIZE <= link < oldest + 2 * _GENERATION_SIZE:
+            link = _next(link)
+        if link == oldest:
+            last, follower = _previous(oldest), _next(middle)
+            _join(_previous(first), oldest)
+            _join(middle, first)
+            _join(last, follower)
+        gc.collect(1)
+
     def _after_marker(self, objects: list[object]) -> list[object]:
         return objects[next((index for index, obj in enumerate(objects) if obj is self._tracked), 0) :]
+
+    def _by_id(self, ours: list[object]) -> list[object]:
+        """This misses the few objects that have taken the place of an older one."""
+        everything = gc.get_objects()
+        older = {*self._older, id(ours)}
+        return [obj for obj in everything if id(obj) not in older]
 
     def _follow_list(self) -> list[object]:
         heads = _youngest_head()
@@ -66,6 +120,16 @@ class Marker:
 
 def _next(link: int) -> int:
     return ctypes.c_size_t.from_address(link).value & ~3
+
+
+def _previous(link: int) -> int:
+    return _next(link + GC_HEADER // 2)
+
+
+def _join(link: int, follower: int) -> None:
+    back = ctypes.c_size_t.from_address(follower + GC_HEADER // 2)
+    back.value = link | back.value & 3  # the low bits are flags
+    ctypes.c_size_t.from_address(link).value = follower
 
 
 def _youngest_head() -> int:

@@ -1,109 +1,138 @@
 """Finds the call stacks whose live memory grows, and gathers them by the function that asks for it."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from unleak.native import shapes
-from unleak.native.ledger import Ledger
+from unleak.native import trends
+from unleak.native.history import StackHistory
 from unleak.native.modules import Modules
 from unleak.native.recording import Recording
-from unleak.native.shapes import Course, Trend
-from unleak.native.stacks import Origin, Stacks
-
-_FEWEST_CHANGES = 3
-_FEWEST_ITEMS, _MANY_ITEMS = 10, 50
-_NEARBY_LINES = 2
-_CROWD = 3
+from unleak.native.stacks import BlamedStack, Stacks
+from unleak.native.trends import StackTrend
+from unleak.series import Answer
+from unleak.thresholds import native as thresholds
 
 
 @dataclass(frozen=True)
-class Growth:
+class StackGrowth:
     """Of one stack, or of several that show it only together. Its trend counts in working intervals."""
 
     stacks: tuple[int, ...]
-    origin: Origin
-    trend: Trend
+    blamed: BlamedStack
+    trend: StackTrend
     allocation_rate: float
     gives_back: bool  # it often shrinks, even as it grows
 
+    @property
+    def allocations(self) -> float:
+        return self.allocation_rate * self.trend.length
 
-class Growths:
+    def in_doubt(self) -> "StackGrowth":
+        is_growing = self.trend.answer is Answer.GROWS
+        return replace(self, trend=replace(self.trend, answer=Answer.UNDECIDED)) if is_growing else self
+
+
+class GrowthFinder:
     def __init__(self, recording: Recording, working: Sequence[int], modules: Modules) -> None:
+        self.bound = 0.0  # after `by_cause`: the highest rate not ruled out for a stack that it did not return
         self._working = working
         self._work = list(itertools.accumulate(recording.intervals[index].frees for index in working))
-        self.ledger = Ledger(recording, working)
-        stacks = Stacks(recording, modules, self.ledger.stacks)
-        self._origins = {stack: stacks.origin(stack) for stack in self.ledger.stacks}
+        self.history = StackHistory(recording, working)
+        self.stacks = Stacks(recording, modules, self.history.stacks)
+        self._blamed = {stack: self.stacks.blamed(stack) for stack in self.history.stacks}
 
-    def by_cause(self) -> list[list[Growth]]:
-        functions = _grouped(self._origins, lambda stack: _function(self._origins[stack]))
+    def by_cause(self) -> list[list[StackGrowth]]:
+        functions = _grouped(self._blamed, lambda stack: _function(self._blamed[stack]))
         found = [growths for stacks in functions if (growths := self._in_function(stacks))]
         everything = [growth for growths in found for growth in growths]
-        losses = [loss for stacks in functions if (loss := self._loss(stacks))] if found else []
+        losses = list(map(self._loss, functions)) if found else []
         found = [[growth for growth in growths if not _table_is_full(growth, everything)] for growths in found]
         return _with_containers([growths for growths in found if growths and not _replaces(growths, losses)])
 
-    def gainers(self) -> list[list[Growth]]:
-        """For a run too short to show a shape: by function, the stacks that gained many allocations."""
-        found: dict[Hashable, list[Growth]] = defaultdict(list)
+    def gainers(self) -> list[list[StackGrowth]]:
+        """For a run too short to show a trend: by function, the stacks that gained many allocations."""
+        found: dict[Hashable, list[StackGrowth]] = defaultdict(list)
         first, last, length = self._working[0], self._working[-1], len(self._working)
-        for stack, origin in self._origins.items():
-            curve = self.ledger.curve([stack])
-            peak = max(last, last + 1, key=curve.counts.__getitem__)  # the end may already be freeing
-            gain, added = (series[peak] - series[first] for series in (curve.floors, curve.counts))
-            if added >= _FEWEST_ITEMS and shapes.hardly_falls(curve.counts[first : peak + 1]):
-                trend = Trend(Course.STEADY, 0, length, gain / length)
-                found[_function(origin)].append(Growth((stack,), origin, trend, added / length, gives_back=False))
+        for stack, blamed in self._blamed.items():
+            held = self.history.held([stack])
+            peak = max(last, last + 1, key=held.counts.__getitem__)  # the end may already be freeing
+            gain, added = (series[peak] - series[first] for series in (held.floors, held.counts))
+            if added >= thresholds.FEWEST_ITEMS and trends.hardly_falls(held.counts[first : peak + 1]):
+                trend = StackTrend(Answer.UNDECIDED, 0, length, gain / length, bound=math.inf)
+                found[_function(blamed)].append(StackGrowth((stack,), blamed, trend, added / length, gives_back=False))
         return list(found.values())
 
-    def _in_function(self, stacks: list[int]) -> list[Growth]:
+    def _in_function(self, stacks: list[int]) -> list[StackGrowth]:
         """Each stack alone first, so that a noisy one hides no other. Then the rest of each line, and of the function:
         inlining and recursion spread a site over many stacks, and a table moves to whichever of them makes it double.
         """
-        found: list[Growth] = []
+        found: list[StackGrowth] = []
         tried: set[tuple[int, ...]] = set()
-        for key in (lambda stack: stack, lambda stack: self._origins[stack].calls[0], lambda stack: None):
-            settled = {stack for growth in found for stack in growth.stacks}
+        for key in (lambda stack: stack, lambda stack: self._blamed[stack].calls[0], lambda stack: None):
+            settled = {stack for growth in found if _is_settled(growth) for stack in growth.stacks}
             groups = {tuple(group) for group in _grouped((s for s in stacks if s not in settled), key)} - tried
             tried |= groups
-            found += filter(None, map(self._growth, sorted(groups)))
+            for wider in filter(None, map(self._growth, sorted(groups))):
+                found = [*(growth for growth in found if growth.stacks[0] not in wider.stacks), wider]
+        found = self._with_turns_joined(found, stacks)
         # Stacks can take turns in a bounded buffer, so that one gains what another loses.
-        rate = _steady_rate(found)
         others = set(stacks) - {stack for growth in found for stack in growth.stacks}
-        return [] if rate and 0.75 * rate <= self._loss(others) <= 1.33 * rate else _without_strays(found)
+        return [] if _steady_rate(found) and _replaces(found, [self._loss(others)]) else _by_majority(found)
 
-    def _growth(self, stacks: tuple[int, ...]) -> Growth | None:
-        if self.ledger.change_count(stacks) < _FEWEST_CHANGES:
+    def _with_turns_joined(self, found: list[StackGrowth], stacks: list[int]) -> list[StackGrowth]:
+        """One leak may reach its line by several ways in turn, as it does while Python's lines are being marked.
+
+        Each stack then grows by fits, and only their sum is even.
+        """
+        for line in dict.fromkeys(growth.blamed.calls[0] for growth in found if not growth.gives_back):
+            on_line = (stack for stack in stacks if self._blamed[stack].calls[0] == line)
+            piling = set(filter(self._only_gains_items, on_line))
+            parts = [growth for growth in found if piling.issuperset(growth.stacks)]
+            others = [growth for growth in found if growth not in parts]
+            piling.difference_update(*(growth.stacks for growth in others))
+            whole = self._growth(tuple(sorted(piling))) if parts and len(piling) > 1 else None
+            if whole and _take_turns([part.trend for part in parts], whole.trend):
+                found = [*others, whole]
+        return found
+
+    def _only_gains_items(self, stack: int) -> bool:
+        if self.history.change_count([stack]) < thresholds.FEWEST_CHANGES:
+            return False
+        counts = self._at_work(self.history.held([stack]).counts)
+        return counts == sorted(counts) and counts[-1] - counts[0] >= thresholds.FEWEST_ITEMS
+
+    def _growth(self, stacks: tuple[int, ...]) -> StackGrowth | None:
+        if self.history.change_count(stacks) < thresholds.FEWEST_CHANGES:
             return None
-        curve = self.ledger.curve(stacks)
-        levels, floors, counts = (self._at_work(series) for series in (curve.levels, curve.floors, curve.counts))
-        # The floor of a buffer that `realloc` extends dips to nothing each time, so its level is tried too.
-        trend = (
-            shapes.climb(floors, self._work)
-            or shapes.doubling(levels)
-            or shapes.climb(levels, self._work)
-            or shapes.drift(floors)
-        )
-        if trend is None:
-            return None
-        late = trend.start + trend.length * 3 // 5
-        gain, added = (kept[-1] - kept[min(late, len(kept) - 1)] for kept in map(shapes.kept, (floors, counts)))
+        held = self.history.held(stacks)
+        levels, floors, counts = (self._at_work(series) for series in (held.levels, held.floors, held.counts))
+        trend = trends.measure(floors, self._work)
+        if trend.answer is not Answer.GROWS and levels != floors:
+            # The floor of a buffer that `realloc` extends dips to nothing each time, so its level is tried too.
+            by_level = trends.measure(levels, self._work)
+            if by_level.answer is Answer.GROWS or (not trend.rate and trends.hardly_falls(levels)):
+                trend = by_level
+        late = trend.end - math.ceil(thresholds.LATE_SHARE * trend.length)
+        gain, added = (values[trend.end] - min(values[late : trend.end + 1]) for values in (floors, counts))
         is_piling_up = gain > 0 and added > 0 and not trend.doubles
         # A fixed number of allocations grows only if they are extended. A full queue's size merely wanders.
-        gives_back = not shapes.hardly_falls(levels[late : trend.end + 1])
-        if gives_back and not (is_piling_up or trend.doubles):
+        gives_back = not trends.hardly_falls(levels[late : trend.end + 1])
+        if gives_back and trend.rate and not trend.doubles:
+            is_piling_up = is_piling_up and trends.measure(counts, self._work).rate > 0
+        if not trend.rate or (gives_back and not (is_piling_up or trend.doubles)):
+            self.bound = max(self.bound, trend.bound)
             return None
         since, until = self._working[late], self._working[trend.end]
-        largest = max(stacks, key=lambda stack: self.ledger.gained(stack, since, until))
+        largest = max(stacks, key=lambda stack: self.history.gained(stack, since, until))
         allocation_rate = trend.rate * added / gain if is_piling_up else 0.0
-        return Growth(stacks, self._origins[largest], trend, allocation_rate, gives_back)
+        return StackGrowth(stacks, self._blamed[largest], trend, allocation_rate, gives_back)
 
-    def _loss(self, stacks: Iterable[int]) -> float:
-        """The rate at which they shrink, if they do so steadily."""
-        trend = shapes.climb([-level for level in self._at_work(self.ledger.curve(stacks).levels)], self._work)
-        return trend.rate if trend and trend.course is not Course.STOPPED else 0.0
+    def _loss(self, stacks: Iterable[int]) -> StackTrend:
+        """Their shrinking, as growth."""
+        return trends.measure([-level for level in self._at_work(self.history.held(stacks).levels)], self._work)
 
     def _at_work(self, series: list[int]) -> list[int]:
         return [series[index] for index in self._working]
@@ -116,52 +145,79 @@ def _grouped(stacks: Iterable[int], key: Callable[[int], Hashable]) -> list[list
     return list(groups.values())
 
 
-def _function(origin: Origin) -> Hashable:
+def _function(blamed: BlamedStack) -> Hashable:
     """Without symbols, a whole module is one function. So is all Python code."""
-    call = origin.calls[0]
-    return None if origin.is_python_code else (call.module, call.file, call.function)
+    call = blamed.calls[0]
+    return None if blamed.is_python_code else (call.module, call.file, call.function)
 
 
-def _steady_rate(growths: list[Growth]) -> float:
-    return sum(growth.trend.rate for growth in growths if growth.trend.course is not Course.STOPPED)
+def _is_settled(growth: StackGrowth) -> bool:
+    """One buffer that does not grow steadily may be a table that has moved on to another stack."""
+    return growth.trend.answer is Answer.GROWS or growth.allocations >= thresholds.FEWEST_ITEMS
 
 
-def _without_strays(growths: list[Growth]) -> list[Growth]:
+def _take_turns(parts: list[StackTrend], whole: StackTrend) -> bool:
+    """Whether their sum is as even as any of them, and has a rate that they miss."""
+    if whole.answer is not Answer.GROWS or whole.has_slowed or whole.rate < thresholds.EVEN_SHARE * whole.bound:
+        return False
+    # The last turn alone is even, and turns that get longer look like a table's doublings.
+    lasting = (part for part in parts if part.length >= thresholds.CERTAIN_SHARE * whole.length and not part.doubles)
+    growing = [part for part in lasting if part.answer is Answer.GROWS and part.rate]
+    slack = thresholds.SAME_SUM_SHARE
+    is_as_even = all(whole.bound / whole.rate <= part.bound / part.rate + slack for part in growing)
+    return is_as_even and not math.isclose(sum(part.rate for part in growing), whole.rate, rel_tol=slack)
+
+
+def _steady_rate(growths: list[StackGrowth]) -> float:
+    return sum(growth.trend.rate for growth in growths if growth.trend.answer is not Answer.FLAT)
+
+
+def _is_same_rate(loss: float, gain: float) -> bool:
+    low, high = thresholds.SAME_RATE
+    return low * gain <= loss <= high * gain
+
+
+def _by_majority(growths: list[StackGrowth]) -> list[StackGrowth]:
     """Many stacks may feed one cache. While most of them level off, a few keep their pace by chance."""
-    caching = [growth for growth in growths if growth.gives_back or growth.trend.fell_off]
-    strays = [growth for growth in caching if growth.trend.course is Course.STEADY]
-    if len(caching) - len(strays) < max(_CROWD, len(strays)):
+    reusing = [growth for growth in growths if growth.gives_back or growth.trend.has_slowed]
+    steady = [growth for growth in reusing if growth.trend.answer is Answer.GROWS]
+    if len(reusing) - len(steady) < max(thresholds.FEWEST_SLOWING, len(steady)):
         return growths
-    return [replace(g, trend=replace(g.trend, course=Course.SLOWING)) if g in strays else g for g in growths]
+    return [growth.in_doubt() if growth in steady else growth for growth in growths]
 
 
-def _replaces(growths: list[Growth], losses: list[float]) -> bool:
+def _replaces(growths: list[StackGrowth], losses: list[StackTrend]) -> bool:
     """Whether it gains just what is lost elsewhere, as when new entries push old ones out of a full cache."""
-    rate = _steady_rate(growths)
-    return rate > 0 and any(0.75 * rate <= loss <= 1.33 * rate for loss in (*losses, sum(losses)))
+    if not (rate := _steady_rate(growths)):
+        return False
+    # Among hundreds of functions, one that is freeing just now has the same rate by chance.
+    least = thresholds.SAME_LENGTH_SHARE * max(growth.trend.length for growth in growths)
+    rates = [loss.rate for loss in losses if loss.answer is not Answer.FLAT and loss.length >= least]
+    return any(_is_same_rate(loss, rate) for loss in (*rates, sum(rates)))
 
 
-def _table_is_full(table: Growth, everything: list[Growth]) -> bool:
-    """A table is silent between doublings. Its items, which are made close by, tell sooner that it has stopped."""
+def _table_is_full(table: StackGrowth, everything: list[StackGrowth]) -> bool:
+    """A table shows nothing between doublings. Its items, which are made close by, show sooner that it has stopped."""
     if not table.trend.doubles:
         return False
-    courses = {
-        other.trend.course
+    answers = {
+        other.trend.answer
         for other in everything
-        if other.allocation_rate * other.trend.length >= _MANY_ITEMS
-        and 2 * other.trend.end >= table.trend.start + 0.85 * table.trend.end
-        and _are_close(table.origin, other.origin)
+        if other.allocations >= thresholds.TABLE_ITEMS
+        and other.trend.end >= table.trend.start + thresholds.TABLE_ITEMS_SHARE * table.trend.length
+        and _are_close(table.blamed, other.blamed)
     }
-    return bool(courses) and Course.STEADY not in courses
+    return bool(answers) and Answer.GROWS not in answers
 
 
-def _are_close(one: Origin, other: Origin) -> bool:
-    return not {call.function for call in one.calls[:2]}.isdisjoint(call.function for call in other.calls[:3])
+def _are_close(table: BlamedStack, items: BlamedStack) -> bool:
+    functions = {call.function for call in table.calls[: thresholds.TABLE_CALLERS]}
+    return any(call.function in functions for call in items.calls[: thresholds.ITEM_CALLERS])
 
 
-def _with_containers(functions: list[list[Growth]]) -> list[list[Growth]]:
+def _with_containers(functions: list[list[StackGrowth]]) -> list[list[StackGrowth]]:
     """In `nodes.insert(id, Node::new())` two functions allocate, but there is one cause."""
-    causes: list[list[Growth]] = []
+    causes: list[list[StackGrowth]] = []
     for growths in functions:
         related = [
             cause
@@ -173,13 +229,13 @@ def _with_containers(functions: list[list[Growth]]) -> list[list[Growth]]:
     return causes
 
 
-def _stores(container: Growth, items: Growth) -> bool:
+def _stores(container: StackGrowth, items: StackGrowth) -> bool:
     """Whether it grows where the function that makes the items is called. With no line to go by, only a table does."""
-    if {container.trend.course, items.trend.course} != {Course.STEADY} or not items.allocation_rate:
+    if {container.trend.answer, items.trend.answer} != {Answer.GROWS} or not items.allocation_rate:
         return False
-    site = container.origin.calls[0]
+    site = container.blamed.calls[0]
     return any(
         (caller.module, caller.function) == (site.module, site.function)
-        and (abs(caller.line - site.line) <= _NEARBY_LINES if site.line else container.trend.doubles)
-        for caller in items.origin.calls[1:2]
+        and (abs(caller.line - site.line) <= thresholds.NEARBY_LINES if site.line else container.trend.doubles)
+        for caller in items.blamed.calls[1:2]
     )

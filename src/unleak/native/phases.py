@@ -7,12 +7,8 @@ import statistics
 from collections.abc import Iterator
 
 from unleak.native.recording import Interval, Recording
+from unleak.thresholds import native as thresholds
 
-# A loop repeats itself. Start-up keeps reaching code that has not run before, or is importing Python modules.
-_NEW_ADDRESSES_PER_SECOND = 1000
-_FEWEST_NEW, _MOST_NEW = 30, 200  # in one interval, however short or long
-_IMPORTED = 100
-_THREAD_MS = 300
 _IMPORT, _EXIT = "PyImport_ImportModuleLevelObject", "Py_FinalizeEx"
 
 
@@ -20,26 +16,27 @@ def working_intervals(recording: Recording) -> list[int]:
     """Their indices, in order."""
     intervals = recording.intervals[: _python_exit(recording)]
     in_import = _in_import(recording)
-    most = max(_FEWEST_NEW, min(_NEW_ADDRESSES_PER_SECOND * recording.interval_ms // 1000, _MOST_NEW))
+    most = thresholds.NEW_ADDRESSES_PER_SECOND * recording.interval_ms // 1000
+    most = max(thresholds.FEWEST_NEW_ADDRESSES, min(most, thresholds.MOST_NEW_ADDRESSES))
     known = [0, *(interval.known_addresses for interval in intervals)]
-    is_exploring = [after - before > most for before, after in itertools.pairwise(known)]
+    is_new_code = [after - before > most for before, after in itertools.pairwise(known)]
     is_importing = _importing(intervals, in_import)
-    runs = itertools.groupby(range(len(intervals)), lambda index: is_exploring[index] or is_importing[index])
+    runs = itertools.groupby(range(len(intervals)), lambda index: is_new_code[index] or is_importing[index])
     stretches = [list(indices) for is_starting, indices in runs if not is_starting]
 
     def is_pause(stretch: list[int]) -> bool:
         """Within an import, as when a large library is loaded."""
         stacks = [stack for index in stretch for stack in intervals[index].stacks]
-        return any(is_importing[stretch[-1] :]) and 2 * sum(in_import[stack] for stack in stacks) >= len(stacks)
+        importing = sum(in_import[stack] for stack in stacks)
+        return any(is_importing[stretch[-1] :]) and importing >= thresholds.IMPORT_PAUSE_SHARE * len(stacks)
 
     stretches = [stretch for stretch in stretches if not is_pause(stretch)]
     if not stretches:
         return []
-    # Other pauses within start-up are short beside the work that follows.
-    longest = max(map(len, stretches))
-    stretches = list(itertools.dropwhile(lambda stretch: 3 * len(stretch) < longest, stretches))
-    indices = [index for stretch in stretches for index in stretch]
-    return indices[: _before_exit([intervals[index] for index in indices])]
+    least = thresholds.START_UP_PAUSE_SHARE * max(map(len, stretches))
+    stretches = list(itertools.dropwhile(lambda stretch: len(stretch) < least, stretches))
+    indices = [index for stretch in stretches for index in stretch if index not in recording.stalled]
+    return indices and indices[: _before_exit([intervals[index] for index in indices])]
 
 
 def _python_exit(recording: Recording) -> int:
@@ -48,9 +45,10 @@ def _python_exit(recording: Recording) -> int:
     address = next(_addresses_in(_EXIT, recording), math.inf)
     first = bisect.bisect(intervals, address, key=lambda interval: interval.known_addresses)
     # It first waits for other threads, which may do all the work.
-    busy = itertools.takewhile(lambda i: 0 < i.allocations >= i.frees / 1.5, intervals[first + 1 :])
+    busy = itertools.takewhile(lambda i: 0 < i.allocations >= i.frees / thresholds.EXIT_FREES, intervals[first + 1 :])
     waiting = sum(1 for _ in busy)
-    return min(first + (waiting if waiting * recording.interval_ms >= _THREAD_MS else 0), len(intervals) - 1)
+    has_threads = waiting * recording.interval_ms / 1000 >= thresholds.THREAD_SECONDS
+    return min(first + (waiting if has_threads else 0), len(intervals) - 1)
 
 
 def _addresses_in(function: str, recording: Recording) -> Iterator[int]:
@@ -64,7 +62,7 @@ def _importing(intervals: list[Interval], in_import: bytearray) -> list[bool]:
         return [False] * len(intervals)
     return [
         sum(count for stack, count in zip(interval.stacks, interval.counts, strict=True) if in_import[stack])
-        > _IMPORTED
+        > thresholds.IMPORT_ALLOCATIONS
         for interval in intervals
     ]
 
@@ -80,11 +78,11 @@ def _in_import(recording: Recording) -> bytearray:
 
 def _before_exit(intervals: list[Interval]) -> int:
     """How many come before the last ones, which mostly free. A long pause is not part of those: it is a plateau."""
-    usual = statistics.median(interval.allocations for interval in intervals)
+    idle = thresholds.EXIT_IDLE_SHARE * statistics.median(interval.allocations for interval in intervals)
     count = len(intervals)
     for index, interval in reversed(list(enumerate(intervals))):
-        if interval.frees > 1.5 * interval.allocations:
+        if interval.frees > thresholds.EXIT_FREES * interval.allocations:
             count = index
-        elif interval.allocations > 0.1 * usual or count - index > 0.1 * len(intervals):
+        elif interval.allocations > idle or count - index > thresholds.EXIT_PAUSE_SHARE * len(intervals):
             break
-    return count if 2 * count >= len(intervals) else len(intervals)
+    return count if count >= (1 - thresholds.LONGEST_EXIT_SHARE) * len(intervals) else len(intervals)

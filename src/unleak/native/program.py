@@ -1,13 +1,14 @@
-"""Finds the executable behind a command.
+"""Finds the executable behind a command, and tells a wrapper from the program that does the work.
 
-heaptrack records the first executable that a process runs, and nothing after an `exec`. So the wrappers that can
-be seen through are left out: `env`, the first line of a script, and a shim that stands for Python.
+What can be seen through is left out: `env`, the first line of a script, and a shim that stands for Python.
 """
 
+import itertools
 import json
 import os
 import re
 import shutil
+import signal
 import struct
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,17 @@ from dataclasses import dataclass
 from unleak.native import CannotRecord
 
 PYTHON = re.compile(r"python[\d.]*[dt]?")
-_SHELLS = {"bash", "busybox", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh"}
+IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # and so to be restored for a program
+_WRAPPER = re.compile(
+    r"(?:ba|c|da|fi|k|tc|z)?sh|busybox|env|nice|nohup|time|timeout|taskset|numactl|chrt|ionice|setsid|stdbuf|flock"
+    r"|xargs|g?make|just|cargo(?:-.*)?|rustup|uvx?|pixi|micromamba"
+)
+# A wrapper runs these on the side. Recording them would only slow it down.
+_TOOL = re.compile(
+    r"(?:.*-)?(?:gcc|g\+\+|cc|c\+\+|clang(?:\+\+)?|ld|as|ar)(?:-[\d.]+)?|rustc|rustdoc|build[-_]script[-_].*|nvcc"
+    r"|cmake|ninja|s?ccache|git|cat|tee|tail|sleep|grep|sed|[gm]?awk|cp|rm|tar|gzip|curl|wget|rsync|nvidia-smi"
+)
+_IGNORING_FLAGS = re.compile(r"-[bBdEiIOPqRsSuvx]*[EIS]")
 _MOST_WRAPPERS = 8
 _LOADER_SEGMENT = 3  # PT_INTERP
 _ASK_PYTHON = "import json, os, sys; print(); print(json.dumps([sys.executable, dict(os.environ)]))"
@@ -33,8 +44,23 @@ class Program:
         return os.path.basename(os.path.realpath(self.executable))
 
     @property
-    def is_shell(self) -> bool:
-        return self.name in _SHELLS
+    def label(self) -> str:
+        """With the script, where the executable says little."""
+        scripts = [argument for argument in self.arguments[1:] if self.is_python and argument.endswith(".py")]
+        return " ".join(map(os.path.basename, (self.name, *scripts[:1])))
+
+    @property
+    def is_wrapper(self) -> bool:
+        return _WRAPPER.fullmatch(self.name) is not None
+
+    @property
+    def is_tool(self) -> bool:
+        return _TOOL.fullmatch(self.name) is not None
+
+    @property
+    def ignores_python_path(self) -> bool:
+        flags = itertools.takewhile(lambda argument: argument.startswith("-"), self.arguments[1:])
+        return any(map(_IGNORING_FLAGS.match, flags))
 
     @property
     def is_python(self) -> bool:
@@ -55,8 +81,10 @@ def resolve(command: Sequence[str], environment: Mapping[str, str]) -> Program:
             environment.update(setting.partition("=")[::2] for setting in arguments[1:start])
             del arguments[:start]
         else:
-            _check_linking(path, arguments[0])
-            return Program(path, tuple(arguments), environment)
+            found = Program(path, tuple(arguments), environment)
+            if not found.is_wrapper:
+                check_linking(path, arguments[0])
+            return found
     raise CannotRecord(f"cannot run {command[0]}: it leads from one script to another without end")
 
 
@@ -104,7 +132,7 @@ def _ask_python(shim: str, environment: Mapping[str, str]) -> tuple[str, dict[st
     return executable, given
 
 
-def _check_linking(path: str, name: str) -> None:
+def check_linking(path: str, name: str) -> None:
     with open(path, "rb") as file:
         header = file.read(64)
         if len(header) < 64 or not header.startswith(b"\x7fELF"):

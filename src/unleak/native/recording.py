@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
 from unleak.native import CannotRecord
+from unleak.thresholds import native as thresholds
 
 FORMAT = 3
 _MOST_INTERVALS = 600
@@ -71,6 +72,7 @@ class Recording:
     interval_ms: int
     intervals: list[Interval] = field(default_factory=list)
     milliseconds: int = 0
+    stalled: set[int] = field(default_factory=set)  # the intervals in which even heaptrack's clock stood still
     texts: list[str] = field(default_factory=lambda: [""])
     # Each code address and its module, then function, file and line from the innermost inlined call outwards.
     addresses: list[tuple[int, ...]] = field(default_factory=lambda: [(0, 0)])
@@ -98,23 +100,41 @@ def read(file: IO[bytes], seconds: float, keep_going: Callable[[], bool] = lambd
     """The first `seconds` of a compressed recording, or as much as there is. `keep_going` is asked now and then."""
     limit = math.ceil(seconds * 1000)
     reader = _Reader(Recording(max(_SHORTEST_INTERVAL, math.ceil(limit / _MOST_INTERVALS))), limit)
-    for lines in _blocks(file):
-        if not (reader.feed(lines) and keep_going()):
+    for batch in whole_lines(file):
+        if not (reader.feed(lines(batch)) and keep_going()):
             break
     reader.close_interval()
     return reader.recording
 
 
-def _blocks(file: IO[bytes]) -> Iterator[Iterable[bytes]]:
-    """Whole lines only, since a kill can cut the last one anywhere."""
+def whole_lines(file: IO[bytes]) -> Iterator[bytes]:
+    """Many at a time. A kill can cut the last one anywhere."""
     rest = b""
     with gzip.GzipFile("", "rb", fileobj=file) as stream:
         try:
             while block := stream.read1(_BLOCK):
-                *lines, rest = (rest + block).split(b"\n")
-                yield filter(None, lines)
+                batch, end, rest = (rest + block).rpartition(b"\n")
+                yield batch + end
         except (EOFError, zlib.error, gzip.BadGzipFile):
             return
+
+
+def lines(batch: bytes) -> Iterator[bytes]:
+    return filter(None, batch.split(b"\n"))
+
+
+class RawEvents(NamedTuple):
+    """What heaptrack wrote before names were put in. Unlike the recording, it has the address of each block."""
+
+    file: IO[bytes]
+    keep_going: Callable[[], bool] = lambda: True
+
+    def batches(self) -> Iterator[bytes]:
+        self.file.seek(0)
+        return itertools.takewhile(lambda _: self.keep_going(), whole_lines(self.file))
+
+    def lines(self) -> Iterator[bytes]:
+        return itertools.chain.from_iterable(map(lines, self.batches()))
 
 
 class _Reader:
@@ -175,6 +195,8 @@ class _Reader:
         recording = self.recording
         if letter == _CLOCK:
             now = int(line[2:], 16)
+            if now - recording.milliseconds >= thresholds.STALL_MILLISECONDS:
+                recording.stalled.update(range(len(recording.intervals) + 1, now // recording.interval_ms))
             recording.milliseconds = min(now, self._limit)
             while len(recording.intervals) < recording.milliseconds // recording.interval_ms:
                 self.close_interval()

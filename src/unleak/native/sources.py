@@ -5,15 +5,15 @@ import os
 from pathlib import Path
 
 from unleak.findings import Frame, Location
-from unleak.native.stacks import Call
+from unleak.native.stacks import NativeCall
 
 
-def frame(call: Call) -> Frame:
+def frame(call: NativeCall) -> Frame:
     location = _locate(call) if call.file and call.line else None
     return Frame(call.function, os.path.basename(call.module), location, call.offset)
 
 
-def _locate(call: Call) -> Location:
+def _locate(call: NativeCall) -> Location:
     """Cargo's paths are relative to the project, which is some folder above the executable."""
     for folder in (*Path(os.path.realpath(call.module)).parents, Path()):
         path = os.path.normpath(folder / call.file)

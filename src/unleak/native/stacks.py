@@ -16,7 +16,7 @@ _PYTHON_MODULE = re.compile(rf"(?:^|/)(?:lib)?{PYTHON.pattern}(?:\.so[\d.]*)?$|/
 _FOREIGN_CALLER = re.compile(r"(?:^|/)(?:libffi|_ctypes|_cffi_backend)[.-][^/]*$")
 _RUNTIME_MODULE = re.compile(
     r"(?:^|/)(?:ld-linux|ld-musl|linux-vdso|lib(?:c|m|dl|pthread|gcc_s|gomp|stdc\+\+|c\+\+|c\+\+abi|std|gfortran"
-    r"|heaptrack_preload|jemalloc|mimalloc|tcmalloc\w*)[.-])[^/]*$"
+    r"|heaptrack_preload|unwind|jemalloc|mimalloc|tcmalloc\w*)[.-])[^/]*$"
 )
 _RUNTIME_FILE = re.compile(r"/include/(?:[\w-]+/)?c\+\+/|/lib/gcc/|^/rustc/|^/rust/deps/|/rustlib/src/|/usr/src/rustc-")
 _RUNTIME_NAME = re.compile(r"(?:std|__gnu_cxx|__cxxabiv1|__rustc)::|operator new|__r(?:ust|dl|g)_|_start$")
@@ -24,7 +24,8 @@ _RUNTIME_NAME = re.compile(r"(?:std|__gnu_cxx|__cxxabiv1|__rustc)::|operator new
 _STANDARD_CRATE = r"(?:std|core|alloc|hashbrown)::"
 _RUST_RUNTIME_NAME = re.compile(rf"[<&*\[(]*(?:mut |const |dyn )?{_STANDARD_CRATE}|<[^:]*(?: as {_STANDARD_CRATE}|>::)")
 _ALLOCATOR_NAME = re.compile(
-    r"(?:^|::|_)(?:x?(?:m|c|re)alloc|aligned_alloc)$|Allocator::(?:raw_)?allocate$|as core::alloc::[\w:]*Alloc\w*>::"
+    r"(?:^|::|_)(?:x?(?:m|c|re)alloc|aligned_alloc)$|[a-z\d](?:Malloc|Calloc|Realloc)$"
+    r"|Allocator::(?:raw_)?allocate$|as core::alloc::[\w:]*Alloc\w*>::"
 )
 _BINDINGS = ("pybind11::", "nanobind::", "pyo3::", "boost::python::", "__Pyx_")
 # Whatever lies beyond running Python code, or Rust's `main`, only called it and did not ask for the memory.
@@ -40,45 +41,47 @@ class Owner(Enum):
 
 
 @dataclass(frozen=True)
-class Call:
+class NativeCall:
     function: str  # empty without symbols
     module: str
     file: str
     line: int
     owner: Owner
     offset: int | None  # within the module, for a function that has no name
+    is_rust: bool
 
 
 @dataclass(frozen=True)
-class Origin:
+class BlamedStack:
     """Where one stack's memory is asked for."""
 
-    calls: tuple[Call, ...]  # the blamed one, then its callers
+    calls: tuple[NativeCall, ...]  # the blamed one, then its callers
     is_python_object: bool
     is_python_code: bool  # no extension asked for it
     is_foreign_call: bool  # from Python, of a function that left no frame
     is_hash_table: bool
     is_counted: bool  # it belongs to a reference-counted pointer
+    is_in_python_thread: bool  # other than the main one
 
 
 class Stacks:
     def __init__(self, recording: Recording, loaded: Modules, stacks: Iterable[int]) -> None:
-        """Only those stacks can be asked about."""
-        self._recording = recording
-        self._offsets: dict[int, int] = {}
-        self._recovered: dict[int, str] = {}
-        for index in {index for stack in stacks for index in recording.addresses_of(stack)}:
-            address, module, *numbers = recording.addresses[index]
-            path = recording.texts[module]
-            is_nameless = not any(numbers[:1]) and not is_system(path)
-            if is_nameless and (offset := loaded.offset(path, address)) is not None:
-                self._offsets[index] = offset
-                self._recovered[index] = modules.symbol_at(path, offset)
-        names = [*recording.texts, *self._recovered.values()]
-        self._readable = dict(zip(names, symbols.readable(names), strict=True))
+        """The names of those stacks are decoded all at once, which is quicker."""
+        self._recording, self._loaded = recording, loaded
         self._calls_at = functools.cache(self._read_address)
+        self._unnamed = functools.cache(self._look_up)
+        addresses = {index for stack in stacks for index in recording.addresses_of(stack)}
+        names = [*recording.texts, *(self._unnamed(index)[1] for index in addresses)]
+        self._readable = dict(zip(names, symbols.readable(names), strict=True))
 
-    def origin(self, stack: int) -> Origin:
+    def _look_up(self, index: int) -> tuple[int | None, str]:
+        """The offset and the symbol of an address that heaptrack did not name."""
+        address, module, *numbers = self._recording.addresses[index]
+        path = self._recording.texts[module]
+        offset = None if any(numbers[:1]) or is_system(path) else self._loaded.offset(path, address)
+        return offset, "" if offset is None else modules.symbol_at(path, offset)
+
+    def blamed(self, stack: int) -> BlamedStack:
         calls = [call for address in self._recording.addresses_of(stack) for call in self._calls_at(address)]
         native = list(itertools.takewhile(lambda call: not call.function.startswith(_OUTERMOST), calls))
         own = [call for call in native if call.owner is Owner.PROGRAM]
@@ -88,30 +91,41 @@ class Stacks:
         own = list(dict.fromkeys(own))  # recursion is shown once
         is_python_object = bool(calls) and calls[0].owner is Owner.PYTHON
         inner = native[: native.index(own[0])] if own else []
-        return Origin(
+        return BlamedStack(
             tuple(own or [call for call in native if call.function][:1] or calls[:1] or self._calls_at(0)),
             is_python_object,
             is_python_code=is_python_object and not own,
             is_foreign_call=not own and any(_FOREIGN_CALLER.search(call.module) for call in native),
             is_hash_table=any(_HASH_TABLE.search(call.function) for call in inner),
             is_counted=any(_COUNTED_POINTER.search(call.function) for call in inner),
+            is_in_python_thread=_is_in_python_thread(calls),
         )
 
-    def _read_address(self, address: int) -> list[Call]:
+    def _read_address(self, address: int) -> list[NativeCall]:
         """Several calls, where the compiler has inlined some."""
         texts = self._recording.texts
         _, module, *numbers = self._recording.addresses[address]
         numbers = numbers if len(numbers) >= 3 else [*numbers, 0, 0, 0][:3]
         calls = []
         for name, file, line in zip(numbers[::3], numbers[1::3], numbers[2::3], strict=False):
-            symbol = texts[name] or self._recovered.get(address, "")
+            symbol = texts[name] or self._unnamed(address)[1]
+            if symbol not in self._readable:
+                [self._readable[symbol]] = symbols.readable([symbol])
             is_rust = symbols.is_rust(symbol) or texts[file].endswith(".rs")
-            function = self._readable.get(symbol, "")
+            function = self._readable[symbol]
             function = function if is_rust else symbols.without_parameters(function)
-            offset = None if function else self._offsets.get(address)
+            offset = None if function else self._unnamed(address)[0]
             owner = _owner(function, texts[module], texts[file], is_rust)
-            calls.append(Call(function, texts[module], texts[file], line, owner, offset))
+            calls.append(NativeCall(function, texts[module], texts[file], line, owner, offset, is_rust))
         return calls
+
+
+def _is_in_python_thread(calls: list[NativeCall]) -> bool:
+    return any(call.owner is Owner.PYTHON for call in calls) and any(c.function == "start_thread" for c in calls[-3:])
+
+
+def is_runtime_module(module: str) -> bool:
+    return bool(_RUNTIME_MODULE.search(module))
 
 
 def is_system(module: str) -> bool:

@@ -13,6 +13,12 @@ DEMANGLER = "c++filt"
 _HALF_DECODED = re.compile(r"([\w$.:]+::h[0-9a-f]{16})(?: \[clone .*\]|\..*)?", re.ASCII)
 _RUST = re.compile(r"_ZN[\w$.]+17h[0-9a-f]{16}E|_R\w+", re.ASCII)  # up to any suffix
 _CPP_DECORATION = re.compile(r" \[clone [^\]]*\]|\[abi:\w+\]")
+_TRAIT_METHOD = re.compile(r"^<([\w:]+).*?(?: as [\w:]+.*)?>::(?=\w)")
+_ARGUMENTS = r"<(?:[^<>]|<(?:[^<>]|<(?:[^<>]|<[^<>]*>)*>)*>)*>"
+_DEFAULT_ARGUMENT = re.compile(
+    rf", (?:std::(?:allocator|less|hash|equal_to|char_traits|default_delete){_ARGUMENTS}"
+    r"|[\w:]+::(?:Global|RandomState)\b)"
+)
 _C_CLONE = re.compile(r"^(\w+)(?:\.(?:cold|constprop|isra|llvm|lto_priv|part|\d+))+$")
 
 
@@ -31,6 +37,31 @@ def readable(names: Sequence[str]) -> list[str]:
     )
     decoded = dict(zip(symbols, os.fsdecode(answer.stdout).splitlines(), strict=False))
     return [_C_CLONE.sub(r"\1", _CPP_DECORATION.sub("", decoded.get(name, name))) for name in names]
+
+
+def readable_variable(symbol: str) -> str:
+    """heaptrack has not seen it, so it may be C++'s too."""
+    command = [DEMANGLER, "--no-verbose", "--", _mangled(symbol) or _C_CLONE.sub(r"\1", symbol)]
+    name = os.fsdecode(subprocess.run(command, capture_output=True, start_new_session=True).stdout).strip()
+    return _CPP_DECORATION.sub("", name)
+
+
+def short_function(name: str) -> str:
+    """With its type or module, but no path before that and no generic arguments."""
+    name = _TRAIT_METHOD.sub(r"\1::", name)
+    if name == "operator()":  # all that is left of an inlined one's name
+        return "a lambda"
+    parts = re.sub(r"::\{.*", "", without_parameters(name)).split("::")
+    return "::".join(filter(None, parts[-2:])) or name
+
+
+def short_type(name: str) -> str:
+    """As the source has it: without paths, and without the arguments that have defaults."""
+    while (shorter := _DEFAULT_ARGUMENT.sub("", name)) != name:
+        name = shorter
+    name = re.sub(r"(?:\w+|\(anonymous namespace\))::|\b(?:struct|class|union|enum) ", "", name).replace(" >", ">")
+    name = re.sub(r"^Storage<(.*), (?:!|\(\))>$", r"\1", name)  # what `thread_local!` adds
+    return name.replace("basic_string<char>", "string")
 
 
 def _mangled(name: str) -> str:

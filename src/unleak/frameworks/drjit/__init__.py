@@ -9,10 +9,10 @@ from typing import Any
 
 from unleak.frameworks.drjit.tables import Pending, Recorded, Stored, Tables
 from unleak.frameworks.reader import Reader
-from unleak.heap.shape import Buffer, Dialect, Edge, Opaque, Role, Shape
+from unleak.heap.shape import STORAGE, Buffer, Edge, Opaque, Role, Shape, Wording
 
-_DIALECT = Dialect(detach="dr.detach({})", copy="dr.copy({})", graph="AD graph")
-_LAZY_DIALECT = Dialect(graph="unevaluated expression", evaluate="dr.eval({})")
+_WORDING = Wording(detach="dr.detach({})", copy="dr.copy({})", graph="AD graph")
+_LAZY_WORDING = Wording(graph="unevaluated expression", evaluate="dr.eval({})")
 _INDEX_BITS = 32
 # A table entry with its share of Dr.Jit's hash maps.
 _VARIABLE_BYTES = 130
@@ -23,7 +23,7 @@ class Array(Shape):
     """The collector does not track these, and `repr` would evaluate them."""
 
     role = Role.ARRAY
-    dialect = _DIALECT
+    wording = _WORDING
 
     def __init__(self, cls: type, reader: "DrJit") -> None:
         super().__init__(cls)
@@ -38,7 +38,7 @@ class Array(Shape):
             node, variable = divmod(index, 1 << _INDEX_BITS)
             yield "AD graph", tables.nodes.get(node)
             found = tables.variables.get(variable)
-            yield "unevaluated" if isinstance(found, Pending) else "storage", found
+            yield "unevaluated" if isinstance(found, Pending) else STORAGE, found
 
     def is_scalar(self, obj: Any) -> bool:
         shape = self._drjit.shape(obj)  # None if it is ragged
@@ -58,7 +58,7 @@ class StoredShape(Opaque):
 
     def buffer(self, obj: Stored) -> Buffer:
         address = self._reader.address(obj.index) if obj.is_mapped else 0
-        return Buffer(obj.device, address or -id(obj), obj.nbytes, borrowed=obj.is_mapped)
+        return Buffer(obj.device, address or -obj.index, obj.nbytes, borrowed=obj.is_mapped)
 
     def describe(self, obj: Stored) -> str:
         return f"{'mapped' if obj.is_mapped else 'evaluated'} variable[{obj.size}]"
@@ -66,7 +66,7 @@ class StoredShape(Opaque):
 
 class PendingShape(Shape):
     role = Role.NODE
-    dialect = _LAZY_DIALECT
+    wording = _LAZY_WORDING
 
     def edges(self, obj: Pending) -> Iterable[Edge]:
         return (("operand", operand) for operand in obj.operands)
@@ -80,7 +80,7 @@ class PendingShape(Shape):
 
 class RecordedShape(Shape):
     role = Role.NODE
-    dialect = _DIALECT
+    wording = _WORDING
 
     def edges(self, obj: Recorded) -> Iterable[Edge]:
         for label, targets in (("next", obj.inputs), ("edge weight", obj.weights), ("custom op", obj.operations)):

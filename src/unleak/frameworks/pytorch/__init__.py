@@ -3,13 +3,20 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
 
+from unleak.frameworks.pytorch.compiled import Recompiled, RecompiledShape, recompiled_roots
+from unleak.frameworks.pytorch.devices import device_bytes_in_copy, device_use
 from unleak.frameworks.pytorch.internals import NodeInternals
 from unleak.frameworks.pytorch.modules import Module, ScriptModule
 from unleak.frameworks.pytorch.nodes import Node, SavedTensor, is_node_class
+from unleak.frameworks.pytorch.ownership import GraphOwnership
 from unleak.frameworks.pytorch.pins import pin_deep_graphs
 from unleak.frameworks.pytorch.tensors import Storage, Tensor
-from unleak.frameworks.reader import Activity, Reader
+from unleak.frameworks.reader import Activity, DeviceUse, Reader
+from unleak.heap.authors import Authors
+from unleak.heap.roots import Root
 from unleak.heap.shape import Shape
 from unleak.heap.walk import Heap
 
@@ -22,6 +29,8 @@ class PyTorch(Reader):
         ("torch.autograd", "backward", Activity.BACKWARD),
         ("torch.autograd", "grad", Activity.BACKWARD),
     )
+    recording_argument = "create_graph"
+    oldest = (2, 5)
     out_of_memory = ("out of memory", "can't allocate memory")
 
     @functools.cached_property
@@ -45,7 +54,14 @@ class PyTorch(Reader):
             return SavedTensor(cls, self._internals)
         if is_node_class(cls, torch):
             return Node(cls, torch, self._internals)
-        return None
+        return RecompiledShape(cls) if cls is Recompiled else None
+
+    def roots(self, authors: Authors) -> list[Root]:
+        try:
+            return recompiled_roots()
+        except AttributeError:
+            self.limits.add("This PyTorch version does not list its compiled code, so only the meters count it.")
+            return []
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -55,17 +71,30 @@ class PyTorch(Reader):
     def clock(self) -> Callable[[], int] | None:
         return getattr(self.library._C._autograd, "_get_sequence_nr", None)
 
-    def device_bytes(self) -> dict[str, int]:
-        cuda = self.library.cuda
-        if not cuda.is_initialized():
-            return {}
-        statistics = {index: cuda.memory_stats_as_nested_dict(index) for index in range(cuda.device_count())}
-        return {f"cuda:{i}": found["allocated_bytes"]["all"]["current"] for i, found in statistics.items() if found}
+    def hide_from_compiler(self, code: CodeType) -> None:
+        with contextlib.suppress(AttributeError):
+            frames = self.library._C._dynamo.eval_frame
+            frames.set_code_exec_strategy(
+                code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+            )
 
-    def device_room(self) -> dict[str, int]:
-        # Asking the driver would count other processes too, but makes a context where there is none.
-        total = self.library.cuda.get_device_properties
-        return {device: total(device).total_memory - used for device, used in self.device_bytes().items() if used}
+    def device_use(self) -> dict[str, DeviceUse]:
+        return device_use(self.library)
+
+    def device_bytes_in_copy(self) -> dict[str, int]:
+        return device_bytes_in_copy(self.library)
+
+    def cut(self, obj: Any, gradient_only: bool = False) -> bool:
+        base = self.library._C.TensorBase
+        if not issubclass(type(obj), base):
+            return False
+        base.grad.__set__(obj, None)
+        if not gradient_only and base._base.__get__(obj) is None and not base.is_leaf.__get__(obj):
+            base.detach_(obj)
+        return True
+
+    def ownership(self) -> GraphOwnership:
+        return GraphOwnership(self.library)
 
     def leave(self, heap: Heap) -> None:
         pin_deep_graphs([node for node in heap.nodes if isinstance(heap.shape(node), Node)])

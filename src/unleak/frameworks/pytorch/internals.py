@@ -10,18 +10,13 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unleak.heap import passive
+from unleak.heap import frames, passive
+from unleak.heap.interpreter import python_function
 
 WORD = ctypes.sizeof(ctypes.c_void_p)
 NODE_WORDS = 48
-
-
 _MEMORY = ctypes.cast(WORD, ctypes.POINTER(ctypes.c_size_t))  # ctypes will not index from a null pointer
-
-
-_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
+_capsule = python_function("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
 def word(address: int) -> int:
@@ -73,7 +68,8 @@ class NodeInternals:
         self._context_class = torch._C._FunctionBase
         self._context_offset = passive.basic_size(self._context_class) - WORD
         self._hook_lists: list[tuple[int, int]] = []  # (offset of a vector of hooks, vtable of a Python hook in it)
-        self.reads_contexts = False
+        self.reads_contexts = False  # a `ctx` owns its node, and ends with the pointer to it
+        self._reads_weak_contexts = False  # in older versions it ends with a `weak_ptr`, which is two words
         with probing(torch):
             self._probe_hooks(torch)
             self._probe_context(torch)
@@ -96,7 +92,7 @@ class NodeInternals:
 
     def hook_dicts(self, node: object) -> Iterator[object]:
         """The dicts of Python hooks that the node owns, including those of tensors that have died."""
-        if not self._hook_lists or not (address := self.address(node)):
+        if not self._hook_lists or not (address := self.address(node) or self._unowned_address(node)):
             return
         for offset, vtable in self._hook_lists:
             index = (address + offset) // WORD - 1
@@ -111,6 +107,16 @@ class NodeInternals:
         if self._wrap is None or (address := word(saved_address(saved))) == self._undefined:
             return None
         return self._wrap(_capsule(address, None, None))
+
+    def _unowned_address(self, context: object) -> int:
+        """Of the node of a `ctx` that does not own it. 0 if it has died, or if another thread could free it."""
+        if not self._reads_weak_contexts or frames.other_tops():
+            return 0
+        try:
+            self._context_class.next_functions.__get__(context)
+        except RuntimeError:
+            return 0
+        return word(id(context) + self._context_offset - WORD)
 
     def _probe_saved(self, torch: Any) -> None:
         """Where PyTorch does not show a saved tensor, it is still the first thing in its SavedTensor."""
@@ -143,5 +149,12 @@ class NodeInternals:
         output = in_place_function(torch, [])(torch.ones((), requires_grad=True, device="cpu") + 1)
         hooks = output.grad_fn.register_hook(print).hooks_dict_ref()
         offset, vtable = self._hook_lists[0]
-        (begin,) = checked_words(word(id(output.grad_fn) + self._context_offset) + offset, 1)
-        self.reads_contexts = checked_words(checked_words(begin, 1)[0], 2) == [vtable, id(hooks)]
+
+        def leads_to_hook(place: int) -> bool:
+            found = [word(id(output.grad_fn) + place) + offset]
+            for count in (1, 1, 2):  # the vector's start, its first hook, and that hook's own words
+                found = found and checked_words(found[0], count)
+            return found == [vtable, id(hooks)]
+
+        self.reads_contexts = leads_to_hook(self._context_offset)
+        self._reads_weak_contexts = not self.reads_contexts and leads_to_hook(self._context_offset - WORD)

@@ -4,11 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from unleak.edits import Action, Edit
+from unleak.findings import Advice
 from unleak.frameworks.pytorch.internals import NodeInternals
 from unleak.frameworks.pytorch.pins import PIN_KEY
-from unleak.frameworks.pytorch.tensors import DIALECT
+from unleak.frameworks.pytorch.tensors import RELEASING_FUNCTION, WORDING
 from unleak.heap import passive
-from unleak.heap.shape import Cure, Edge, Operation, Role, Shape
+from unleak.heap.shape import Edge, Operation, Role, Shape
 
 NEXT = "next"
 SAVED = "saved "
@@ -21,19 +23,22 @@ _OPERATIONS = {
     Operation.WRITE: re.compile(r"CopySlices|CopyBackwards|Index(Put|Copy|Add|Fill)|(Masked)?Scatter|PutBackward"),
     Operation.JOIN: re.compile(r"(Cat|Stack)Backward"),
 }
-_ATTRIBUTE_CURE = Cure(
+_ATTRIBUTE_ADVICE = Advice(
     "puts on `ctx` something that leads back to the Function's own output",
     "Pass tensors to `ctx.save_for_backward(...)`, which takes an output without making a cycle, "
     "and build anything else from a detached tensor. `unleak.autograd.Function` releases all of `ctx` at backward.",
+    (Edit(Action.WRAP, WORDING.detach), RELEASING_FUNCTION),
 )
-_SAVED_VIEW_CURE = Cure(
+_SAVED_VIEW_ADVICE = Advice(
     "saves a tensor whose graph leads back to the node that saves it",
     "Save `{value}.detach()`, or save the output itself and take the view in `backward`.",
+    (Edit(Action.WRAP, WORDING.detach),),
 )
-_SAVED_INPUT_CURE = Cure(
+_SAVED_INPUT_ADVICE = Advice(
     "makes a tensor part of a graph that has saved that same tensor",
     "Write the update out of place (`x = x + y`, not `x += y`), or run it under `torch.no_grad()`. "
     "A pack hook must return a detached tensor.",
+    (Edit(Action.OUT_OF_PLACE), Edit(Action.UNDER, WORDING.no_grad)),
 )
 
 
@@ -55,7 +60,8 @@ class Node(Shape):
     """A built-in node, or the `ctx` of a custom Function, which is its node."""
 
     role = Role.NODE
-    dialect = DIALECT
+    wording = WORDING
+    leaf_label = ".variable"
 
     def __init__(self, cls: type, torch: Any, internals: NodeInternals) -> None:
         super().__init__(cls)
@@ -75,7 +81,7 @@ class Node(Shape):
         for child, _ in self._next(obj):
             yield NEXT, child
         if self._variable is not None:
-            yield ".variable", self._variable.__get__(obj)
+            yield self.leaf_label, self._variable.__get__(obj)
         for label, get in self._saved:
             try:
                 saved = get(obj)  # a handle that does not keep its node alive: never store it
@@ -94,6 +100,8 @@ class Node(Shape):
 
     def birth(self, obj: Any) -> int | None:
         try:
+            if self._is_custom:
+                self._next(obj)  # this checks that the node lives. `_sequence_nr` of 2.5 would crash instead
             number: int = self._base._sequence_nr(obj)
         except RuntimeError:  # in older versions a `ctx` can outlive its node
             return None
@@ -113,10 +121,10 @@ class Node(Shape):
     def hides_memory(self, obj: Any) -> bool:
         return self.name in ("CppFunction", "CopySlices") or not self._internals.shows_packed
 
-    def cure(self, obj: Any, label: str) -> Cure | None:
+    def cycle_advice(self, obj: Any, label: str) -> Advice | None:
         if label.startswith(SAVED):
-            return _SAVED_VIEW_CURE if self._is_custom else _SAVED_INPUT_CURE
-        return _ATTRIBUTE_CURE if self._is_custom and label.startswith(".") else None
+            return _SAVED_VIEW_ADVICE if self._is_custom else _SAVED_INPUT_ADVICE
+        return _ATTRIBUTE_ADVICE if self._is_custom and label.startswith(".") else None
 
     def describe(self, obj: Any) -> str:
         return self._base.name(obj).rpartition("::")[2] if self.name == "CppFunction" else self.name

@@ -1,83 +1,108 @@
-"""Exactly which references an object owns, in Python and in C++.
-
-The walk may name an edge twice or miss one. Here a reference that is counted must exist, because counts decide
-what may be freed. One that is missed only leaves its target looking alive.
-"""
+"""The references that tensors, graph nodes and saved tensors own."""
 
 import contextlib
+import functools
 import gc
 import sys
 import threading
-from collections.abc import Iterator
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+from unleak.frameworks.ownership import Owned, Ownership
 from unleak.frameworks.pytorch.counts import NodeCounts, count_at, owns_its_tensor
-from unleak.frameworks.pytorch.nodes import is_node_class
+from unleak.frameworks.pytorch.nodes import NODE_BYTES, is_node_class
+from unleak.frameworks.pytorch.pins import Pin, pin_deep_graphs
 from unleak.heap import frames, passive
+from unleak.heap.shape import Role
 
 
-class Sort(Enum):
-    PYTHON = auto()
-    TENSOR = auto()
-    NODE = auto()
-    SAVED = auto()
+@functools.cache
+def _node_counts(torch: Any) -> NodeCounts:
+    """Probed in a thread of its own, where none of the program's modes or saved-tensor hooks are active."""
+    found: list[NodeCounts] = []
+    prober = threading.Thread(target=lambda: found.append(NodeCounts(torch)))
+    prober.start()
+    prober.join()
+    return found[0]
 
 
-class Owned(NamedTuple):
-    python: list[object]
-    native: list[object]
-    addresses: list[int]  # native references to nodes that may have no wrapper
-
-
-class Ownership:
-    def __init__(self, torch: Any, counts: NodeCounts) -> None:
+class GraphOwnership(Ownership):
+    def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._tensor = torch._C.TensorBase
-        self._counts = counts
-        self._sorts: dict[int, Sort] = {}
+        self._counts = _node_counts(torch)
+        self._roles: dict[int, Role | None] = {id(torch._C._autograd.SavedTensor): Role.PLAIN}
         self._saved: dict[int, list[Any]] = {}
         self._busy: dict[int, object] = {}
+        self._pinned: set[int] = set()
+        if not self._counts.is_reliable:
+            self.obstacle = "this PyTorch version does not let unleak count the references to a graph node"
 
-    def sort(self, cls: type) -> Sort:
-        sort = self._sorts.get(id(cls))
-        if sort is None:
-            sort = Sort.NODE if is_node_class(cls, self._torch) else Sort.PYTHON
-            if issubclass(cls, self._tensor):
-                sort = Sort.TENSOR
-            elif cls is self._torch._C._autograd.SavedTensor:
-                sort = Sort.SAVED
-            self._sorts[id(cls)] = sort
-        return sort
+    def role(self, cls: type) -> Role | None:
+        if id(cls) not in self._roles:
+            is_tensor = issubclass(cls, self._tensor)
+            self._roles[id(cls)] = Role.ARRAY if is_tensor else Role.NODE if is_node_class(cls, self._torch) else None
+        return self._roles[id(cls)]
+
+    def protect(self, nodes: list[Any]) -> set[int]:
+        self._pinned = pin_deep_graphs(nodes)
+        return self._pinned
+
+    def is_protection(self, obj: object) -> bool:
+        return type(obj) is Pin
+
+    def survives_cut(self, obj: Any) -> Callable[[object], bool]:
+        base = self._tensor._base.__get__(obj)
+        return lambda target: base is not None and (target is base or self.role(type(target)) is Role.NODE)
+
+    def watch(self, garbage: Iterable[object]) -> Callable[[], int]:
+        nodes, storage_class = 0, self._torch.UntypedStorage
+        sizes: dict[int, int] = {}  # by weak reference
+        for obj in garbage:
+            nodes += self.role(type(obj)) is Role.NODE
+            if self.role(type(obj)) is Role.ARRAY:
+                with contextlib.suppress(RuntimeError):  # it has no storage
+                    storage = self._tensor.untyped_storage(obj)
+                    if storage._cdata not in sizes and storage.device.type != "meta":
+                        sizes[storage._weak_ref()] = storage.nbytes()
+
+        def freed() -> int:
+            total = sum(nbytes for weak, nbytes in sizes.items() if storage_class._expired(weak))
+            for weak in sizes:
+                storage_class._free_weak_ref(weak)
+            return total + nodes * NODE_BYTES
+
+        return freed
 
     def native_count(self, obj: Any) -> int:
-        """References from C++, apart from that of the object's own wrapper."""
-        sort = self.sort(type(obj))
-        if sort is Sort.NODE:
+        role = self.role(type(obj))
+        if role is Role.NODE:
             address = self._counts.address(obj)
             return count_at(address) - 1 if address else 0
-        return int(self._tensor._use_count(obj)) - 1 if sort is Sort.TENSOR else 0
+        return int(self._tensor._use_count(obj)) - 1 if role is Role.ARRAY else 0
 
     def address(self, node: object) -> int:
         return self._counts.address(node)
 
     def references(self, obj: Any) -> Owned:
-        sort = self.sort(type(obj))
-        if sort is Sort.PYTHON:
+        role = self.role(type(obj))
+        if role is None:
             return Owned(gc.get_referents(obj), [], [])
         owned = Owned([], [], [])
-        if sort is Sort.SAVED:
+        if role is Role.PLAIN:  # a saved tensor
             if owns_its_tensor(obj):
                 self._add_saved(obj, owned)
-        elif sort is Sort.TENSOR:
+        elif role is Role.ARRAY:
             self._add_tensor(obj, owned)
         elif self._counts.address(obj):
             self._add_node(obj, owned)
+        if id(obj) in self._pinned:
+            owned.python.append(obj.metadata)
         return owned
 
     def _add_tensor(self, tensor: Any, owned: Owned) -> None:
         # The collector is sometimes told of the C++ references too, so those are taken out here.
-        owned.python.extend(other for other in gc.get_referents(tensor) if self.sort(type(other)) is Sort.PYTHON)
+        owned.python.extend(other for other in gc.get_referents(tensor) if self.role(type(other)) is None)
         members = self._tensor.__dict__
         owned.native.append(members["_base"].__get__(tensor))
         with contextlib.suppress(RuntimeError):  # a view that refuses
@@ -132,7 +157,7 @@ class Ownership:
 
     def _graph_of(self, roots: list[Any]) -> Iterator[object]:
         yield from roots
-        pending = [root.grad_fn if self.sort(type(root)) is Sort.TENSOR else root.node for root in roots]
+        pending = [root.grad_fn if self.role(type(root)) is Role.ARRAY else root.node for root in roots]
         seen: dict[int, object] = {}
         while pending:
             if (node := pending.pop()) is not None and id(node) not in seen:

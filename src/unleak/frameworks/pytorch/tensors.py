@@ -4,17 +4,33 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from unleak.heap.shape import INTERNAL, Buffer, Cure, Dialect, Edge, Role, Shape, unnamed_edges
+from unleak.edits import Action, Edit
+from unleak.findings import Advice
+from unleak.heap.shape import INTERNAL, STORAGE, Buffer, Edge, Role, Shape, Wording, unnamed_edges
 
-DIALECT = Dialect(copy="{}.clone()", no_grad="torch.no_grad()")
+RELEASING_FUNCTION = Edit(Action.RENAME, "unleak.autograd.Function", "torch.autograd.Function")
+WORDING = Wording(
+    clear_gradient="{} = None",
+    release_edits=(RELEASING_FUNCTION,),
+    copy="{}.clone()",
+    is_array="torch.is_tensor({})",
+    no_grad="torch.no_grad()",
+    node="ctx",
+    release="To let backward release `{}`, derive the Function from `unleak.autograd.Function`, "
+    "or use `ctx.save_for_backward(...)`.",
+    track="{}.requires_grad_()",
+    after_cut=" Then drop any `retain_graph=True`. If it is being optimised, call `.requires_grad_()` on it again.",
+    gradient_fix="set the gradients to None between steps, or use `torch.autograd.grad` with `create_graph=True`.",
+)
 
 # The C++ side of a tensor and of a storage, as the allocator sees it.
 _TENSOR_BYTES = 260
 _STORAGE_BYTES = 160
-_GRADIENT_CURE = Cure(
+_GRADIENT_ADVICE = Advice(
     "gives a tensor a `.grad` whose graph leads back to that tensor",
     "Use `torch.autograd.grad(..., create_graph=True)`, which returns the gradient and leaves `.grad` alone, "
     "or set `.grad = None` once you have used it.",
+    (Edit(Action.CLEAR, "{}.grad = None", "grad"),),
 )
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
@@ -29,7 +45,9 @@ class Tensor(Shape):
     """Everything is read through the C base class, so that a subclass's overrides never run."""
 
     role = Role.ARRAY
-    dialect = DIALECT
+    wording = WORDING
+    graph_label = ".grad_fn"
+    gradient_label = ".grad"
 
     def __init__(self, cls: type, torch: Any) -> None:
         super().__init__(cls)
@@ -55,15 +73,15 @@ class Tensor(Shape):
 
     def edges(self, obj: Any) -> Iterable[Edge]:
         node = self._node(obj)
-        yield ".grad_fn", node
+        yield self.graph_label, node
         with contextlib.suppress(RuntimeError):
             if self._get(obj, "is_leaf") or self._get(obj, "retains_grad"):  # on any other, reading it warns
-                yield ".grad", self._get(obj, "grad")
+                yield self.gradient_label, self._get(obj, "grad")
         yield "._base", self._get(obj, "_base")
         yield "._backward_hooks", self._get(obj, "_backward_hooks")
         yield "._post_accumulate_grad_hooks", self._get(obj, "_post_accumulate_grad_hooks")
         with contextlib.suppress(RuntimeError):  # mkldnn and functorch tensors have no storage to show
-            yield from (("storage", self._base.untyped_storage(part)) for part in self._parts(obj))
+            yield from ((STORAGE, self._base.untyped_storage(part)) for part in self._parts(obj))
         yield from ((INTERNAL, other) for _, other in unnamed_edges(obj) if other is not node)
 
     def _parts(self, obj: Any) -> list[Any]:
@@ -92,8 +110,8 @@ class Tensor(Shape):
         node = self._node(obj)
         return None if node is None else int(node._sequence_nr())
 
-    def cure(self, obj: Any, label: str) -> Cure | None:
-        return _GRADIENT_CURE if label == ".grad" else None
+    def cycle_advice(self, obj: Any, label: str) -> Advice | None:
+        return _GRADIENT_ADVICE if label == self.gradient_label else None
 
     def describe(self, obj: Any) -> str:
         if self._is_wrapper(obj) or self._get(obj, "is_nested"):

@@ -1,0 +1,76 @@
+"""Compares `unleak peak` with a meter inside libc, and each promised saving with what its edit gives.
+
+python benchmarks/peak_accuracy.py [NAME ...]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from unleak.fix.files import Originals
+from unleak.fix.lowering import with_changes
+from unleak.peak.results import PeakReport
+from unleak.report import saved
+
+HERE = Path(__file__).resolve().parent
+
+# Each program prints a loss at the end of a step. The peak is that of the third and the fourth.
+METERED = """
+import builtins, ctypes, json, os, runpy, sys
+take_peak, losses, real_print = ctypes.CDLL(None).take_peak, [], print
+take_peak.restype = ctypes.c_size_t
+def counting(*values, **options):
+    if values[:1] == ("loss",):
+        losses.append(values[1:])
+        if len(losses) in (2, 4):
+            counting.peak = take_peak()
+        if len(losses) == 6:
+            real_print(json.dumps([counting.peak, losses]), flush=True)
+            sys.exit()
+builtins.print = counting
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
+
+
+def metered(source, folder):
+    (folder / "metered.py").write_bytes(source)
+    environment = os.environ | {"LD_PRELOAD": str(folder / "meter.so")}
+    command = [sys.executable, "-c", METERED, folder / "metered.py"]
+    return json.loads(subprocess.check_output(command, env=environment, stderr=subprocess.DEVNULL))
+
+
+def compare(program, folder):
+    command = [sys.executable, "-m", "unleak", "peak", "--json", folder / "peak.json", program]
+    started = time.monotonic()
+    subprocess.run(command, check=True, capture_output=True)
+    seconds = time.monotonic() - started
+    report = saved.load(folder / "peak.json", with_peak=PeakReport)
+    peak, losses = metered(program.read_bytes(), folder)
+    error = report.peak.bytes / peak - 1
+    print(f"{program.stem}: peak {report.peak.bytes:,}, meter {peak:,} ({error:+.3%}), in {seconds:.0f} s", flush=True)
+    promises = [(f"{f.kind} at line {f.blame.line}", f.saving, [f]) for f in report.findings]
+    promises += [("all together", report.saving, report.findings)] * (len(promises) > 1)
+    for name, promised, findings in promises:
+        (edited,) = with_changes(findings, Originals(time.time())).values()
+        lower, new_losses = metered(edited, folder)
+        error = f"{promised / (peak - lower) - 1:+.1%}" if peak != lower else "no change"
+        same = "the same" if new_losses == losses else "DIFFERENT"
+        print(f"  {name}: promised {promised:,}, gave {peak - lower:,} ({error}), {same} losses", flush=True)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        compiler = ["g++", "-O2", "-std=c++17", "-shared", "-fPIC"]
+        subprocess.run([*compiler, HERE / "peak_meter.cpp", "-o", folder / "meter.so", "-ldl"], check=True)
+        for program in sorted((HERE / "peak_programs").glob("*.py")):
+            if not sys.argv[1:] or program.stem in sys.argv[1:]:
+                compare(program, folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""What the tracers of all threads share, whether the steps are found or marked."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterator
+
+from unleak.agent.codes import Codes
+from unleak.agent.connection import Connection
+from unleak.agent.windows import WindowPolicy
+from unleak.frameworks import AUTHORS
+from unleak.heap.young import Marker
+from unleak.journal.gains import LineGains
+from unleak.journal.lines import Journal
+from unleak.process.meters import Meters
+from unleak.snapshot.explain import Evidence
+
+_agents: "weakref.WeakSet[Agent]" = weakref.WeakSet()
+
+
+class Agent:
+    def __init__(self, descriptor: int, sibling: bool) -> None:
+        self.codes = Codes()
+        self.journal = Journal()
+        self.meters = Meters()
+        self.gains = LineGains(self.meters.allocated)
+        self.connection = Connection(descriptor, self.meters, sibling)
+        self.windows = WindowPolicy(self.meters)
+        self.is_running = True
+        self.last_step = 0  # after which the program is to be ended
+        self.is_child = False  # of another watched Python
+        self.unfollowed_threads = 0  # that have started without being followed
+        self.asked_collections = 0  # by `unleak attach`, once it has watched
+        self.pid = os.getpid()
+        _agents.add(self)
+
+    def between_steps(self) -> None:
+        pass
+
+    def closed_while_loading(self) -> None:
+        pass
+
+    def after_first_collection(self) -> None:
+        pass
+
+    def take_snapshot(self, evidence: Evidence, marker: Marker) -> bool:
+        return self.connection.snapshots.take(evidence, marker)
+
+    def reached_last_step(self) -> None:
+        raise NotImplementedError
+
+    def wants_look(self, since: float | None, is_counting: bool) -> bool:
+        """Whether the meters or the supervisor call for a closer one. `since` is None if all threads are in windows."""
+        connection = self.connection
+        connection.listen()
+        self.windows.read_meters(since is None, is_counting)
+        return since is not None and self.windows.is_due(
+            since, connection.expects_growth, connection.snapshots.is_behind
+        )
+
+    def finish(self, error: BaseException | None) -> None:
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if AUTHORS.program_frames(error):
+                raise
+            self.failed(error)
+
+    def failed(self, error: BaseException) -> None:
+        """Whatever went wrong, the program goes on without us."""
+        self.stop()
+        self.connection.failed(error)
+
+
+def is_any_running() -> bool:
+    return any(agent.is_running for agent in list(_agents))
+
+
+def stop_all() -> None:
+    for agent in list(_agents):
+        if agent.is_running:
+            agent.stop()
+
+
+os.register_at_fork(after_in_child=stop_all)

@@ -1,0 +1,131 @@
+"""What the tracer knows about each code object that it has met."""
+
+import functools
+import inspect
+import os
+from collections.abc import Collection, Iterator
+from types import CodeType, FrameType
+
+from unleak import frameworks
+from unleak.agent import spans
+from unleak.agent.spans import Span
+from unleak.frameworks import launchers
+from unleak.heap import frames
+from unleak.heap.authors import Author, package_name
+
+_MOST_CODES = 50_000
+
+
+class Code:
+    def __init__(self, frame: FrameType) -> None:
+        code = self.code = frame.f_code
+        self.author = frameworks.AUTHORS.of_code(code.co_filename, frame.f_globals)
+        self.activity = None
+        self.may_loop = False
+        module, is_user = dict.get(frame.f_globals, "__name__", ""), self.author is Author.USER
+        package = package_name(frame.f_globals)
+        if self.author is Author.PLATFORM:
+            self.activity = frameworks.activity(module, code)
+        elif is_user or (self.author is Author.LIBRARY and not _is_dispatcher(code.co_filename)):
+            self.may_loop = spans.may_loop(code)
+        self.starts_process = (module, code.co_name) == launchers.PROCESS_START
+        self.starts_batch = (module, code.co_name) == launchers.BATCH_START
+        self.is_coroutine = bool(code.co_flags & inspect.CO_COROUTINE)
+        self._runs_tasks = package == "asyncio"
+        self.is_import = not is_user and code.co_name == "<module>" and not code.co_filename.startswith("<")
+        self.is_traced = self.may_loop or is_user
+        names_itself = code.co_name in code.co_names or code.co_name in code.co_freevars
+        self.may_recurse = is_user and names_itself and not is_resumable(code)
+        self.is_hot = False  # nothing but one long, idle loop
+        self.is_followed = False  # between windows too
+        self.can_be_muted = not (is_resumable(code) or _may_end_iteration(code))  # its frame dies when the call ends
+        self.counted_loops: Collection[Span] = ()  # of a library: those whose iterations are known to be steps
+
+    @property
+    def can_be_skipped(self) -> bool:
+        """For the rest of a long call, since it leads to no steps."""
+        return self.author is Author.PLATFORM and not (self.is_followed or self._runs_tasks)
+
+    @functools.cached_property
+    def spans(self) -> tuple[Span, ...]:
+        """Found on demand, because it means parsing the file."""
+        return spans.of_code(self.code) if self.may_loop else ()
+
+    @functools.cached_property
+    def call_span(self) -> Span:
+        return spans.of_call(self.code)
+
+    @functools.cached_property
+    def recursion_span(self) -> Span:
+        """It differs from `call_span`, or one loop would count two kinds of step."""
+        return self.call_span._replace(is_recursion=True)
+
+    def spans_around(self, line: int) -> list[Span]:
+        return [span for span in self.spans if span.covers(line)]
+
+    def repeated_by(self, origin: int, landing: int) -> Span | None:
+        """The loop that begins a new iteration when control jumps back from one line to another."""
+        for span in reversed(self.spans):
+            if span.header <= landing <= span.body and span.covers(origin):
+                return span
+        return None
+
+
+class Codes(dict[int, Code]):
+    """By the id of the code object, which its entry keeps alive. Hashing code would be slow."""
+
+    def __init__(self) -> None:
+        self.followed: list[CodeType] = []
+
+    def of(self, frame: FrameType) -> Code:
+        known = self.get(id(frame.f_code))
+        if known is None:
+            if len(self) > _MOST_CODES + len(self.followed):
+                for key in [key for key, code in list(self.items()) if not code.is_followed]:
+                    self.pop(key, None)
+            known = self[id(frame.f_code)] = Code(frame)
+            if known.author is Author.USER and not self.is_in_model(frame):
+                self._follow(known)
+        return known
+
+    def stack(self, top: FrameType | None) -> Iterator[FrameType]:
+        """Without what a worker has inherited from the process that forked it."""
+        for frame in frames.stack(top):
+            yield frame
+            if self.of(frame).starts_process:
+                return
+
+    def is_in_model(self, frame: FrameType) -> bool:
+        callers = (self.get(id(caller.f_code)) for caller in frames.stack(frame.f_back))
+        return any(code is not None and code.activity is not None for code in callers)
+
+    def follow_stack(self, top: FrameType, loops: Collection[Span]) -> None:
+        """From now on, see these loops turn over between windows too."""
+        for frame in self.stack(top):
+            if (code := self.of(frame)).author is not Author.UNLEAK:
+                self._follow(code)
+                if code.author is Author.LIBRARY:
+                    code.counted_loops = {*code.counted_loops, *(span for span in code.spans if span in loops)}
+
+    def _follow(self, code: Code) -> None:
+        if not code.is_followed:
+            code.is_followed = True
+            if code.is_traced:
+                self.followed.append(code.code)
+
+
+def _is_dispatcher(file: str) -> bool:
+    return file.rpartition(f"-packages{os.sep}")[2].partition(os.sep)[0] in launchers.DISPATCHERS
+
+
+def _may_end_iteration(code: CodeType) -> bool:
+    """The traceback of a `StopIteration` keeps its frames, and that is the one error which most programs raise."""
+    return "next" in code.co_name or not {"next", "StopIteration"}.isdisjoint(code.co_names)
+
+
+def is_recursive(frame: FrameType) -> bool:
+    return frame.f_back is not None and frame.f_back.f_code is frame.f_code
+
+
+def is_resumable(code: CodeType) -> bool:
+    return bool(code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR))

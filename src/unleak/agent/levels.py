@@ -1,0 +1,41 @@
+"""The memory in use at the ends of one loop's steps."""
+
+from array import array
+from collections import deque
+
+from unleak.thresholds import pacing
+
+_MOST_KEPT = 96
+
+
+class Levels:
+    """Its own size is fixed from the start, or it would show in what it records."""
+
+    def __init__(self) -> None:
+        self.step = 0  # of the latest reading
+        self.peak = self.peak_step = 0
+        self.fall = 0  # the most that it has been below an earlier peak
+        self.latest: deque[int] = deque(maxlen=pacing.RISE_READINGS)
+        self._steps, self._levels = (array("q", bytes(8 * _MOST_KEPT)) for _ in range(2))
+        self._count = 0
+        self._spacing = 1
+
+    def add(self, step: int, level: int) -> None:
+        self.step = step
+        self.fall = max(self.fall, self.peak - level)
+        self.latest.append(level)
+        if level > self.peak:
+            self.peak, self.peak_step = level, step
+        if self._count and step < self._steps[self._count - 1] + self._spacing:
+            return
+        if self._count == _MOST_KEPT:
+            self._count, self._spacing = _MOST_KEPT // 2, 2 * self._spacing
+            for kept in (self._steps, self._levels):
+                kept[: self._count] = kept[::2]
+        self._steps[self._count], self._levels[self._count] = step, level
+        self._count += 1
+
+    def history(self) -> tuple[tuple[int, int], ...]:
+        """Evenly spaced readings, with the highest and the latest."""
+        kept = dict(zip(self._steps[: self._count], self._levels, strict=False))
+        return tuple(sorted((kept | {self.peak_step: self.peak, self.step: self.latest[-1]}).items()))

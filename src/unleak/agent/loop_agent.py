@@ -1,0 +1,331 @@
+"""The agent for a program that marks no steps: it finds the loops, and opens windows of tracing on them."""
+
+import _thread
+import atexit
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from dataclasses import replace
+from types import FrameType
+from typing import ClassVar
+
+from unleak import frameworks
+from unleak.agent import hooks, requests, spans
+from unleak.agent.base import Agent
+from unleak.agent.collecting import CollectPolicy
+from unleak.agent.copied_pages import CopiedPages
+from unleak.agent.loops import LoopTree, TracedLoop, marked_loop
+from unleak.agent.thread_tracer import ThreadTracer
+from unleak.frameworks.launchers import process_name
+from unleak.heap import frames
+from unleak.heap.authors import Author
+from unleak.heap.interpreter import python_function
+from unleak.heap.young import Marker
+from unleak.protocol import Settings
+from unleak.snapshot.explain import Evidence
+from unleak.thresholds import pacing
+
+OTHER_TRACER = (
+    "A debugger or a coverage tool traces the program, so unleak could not follow its steps meanwhile. "
+    "On Python 3.12 and later it can."
+)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25  # between two looks, each of which takes the GIL from the program
+_PAUSE_WHILE_LOADING = 0.002
+_LONGEST_MUTE = 0.5
+
+
+class LoopAgent(Agent):
+    at_work: "ClassVar[LoopAgent | None]" = None
+
+    def __init__(self, settings: Settings, sibling: bool) -> None:
+        super().__init__(settings.descriptor, sibling)
+        chosen = spans.innermost(settings.loop_file, settings.loop_line) if settings.loop_file else None
+        self._tree = LoopTree(self.codes, chosen)
+        self.last_step, self.is_child = settings.last_step, settings.is_child
+        self._copied_pages = CopiedPages() if settings.is_child else None
+        self._threads_to_follow = 0  # whatever it costs
+        self._counted: dict[int, int] = {}  # the steps of each loop that the supervisor has been told of
+        self._marked: TracedLoop | None = None
+        self._modules = 0
+        self._marking = _thread.allocate_lock()
+        self._unseen_marks: deque[None] = deque()  # one for each step that has ended while the lock was held
+        self._tracers: list[ThreadTracer] = []
+        self._collecting = CollectPolicy(self.meters) if settings.collects else None
+        self._alarm, self._looking = _thread.allocate_lock(), _thread.allocate_lock()
+
+    def run_until_exit(self, top: FrameType | None) -> None:
+        self.connection.snapshots.outlive_process()
+        atexit.register(lambda: self.finish(vars(sys).get("last_value")))
+        self.start(top)
+
+    def start(self, top: FrameType | None = None) -> None:
+        """`top` is the frame that is running, if the program has begun."""
+        self._start_looking()
+        if hooks.of_this_thread().get() is not None:
+            self.connection.gave_up(OTHER_TRACER)
+            return
+        with self.guarded():
+            hooks.on_new_threads(self._trace_this_thread)
+            self._trace_this_thread(top)
+
+    def finish(self, error: BaseException | None) -> None:
+        if os.getpid() != self.pid:
+            return
+        self._stop_looking()
+        if hooks.of_this_thread().get() is not None and any(tracer.is_displaced for tracer in self._tracers):
+            self.connection.gave_up(OTHER_TRACER)
+        with self.guarded():
+            if refusal := frameworks.refusal():
+                self.connection.gave_up(refusal)
+            self._note_imports()
+            self._send_counts()
+        self.stop()
+        collected, flat_seconds = self._collecting and self._collecting.collected, int(self.windows.flat_seconds)
+        self.connection.update(collected=collected, flat_seconds=flat_seconds, ended_at=time.monotonic())
+        if error is not None:
+            self.connection.ended_by(error)
+
+    def stop(self) -> None:
+        self.is_running, LoopAgent.at_work = False, None
+        if self._tracers:
+            hooks.on_new_threads(None)
+        for tracer in list(self._tracers):
+            tracer.close()
+
+    def take_snapshot(self, evidence: Evidence, marker: Marker) -> bool:
+        own = self._collecting.collected.runs if self._collecting else 0
+        moment = replace(evidence.moment, collections=own + self.asked_collections)
+        return super().take_snapshot(replace(evidence, moment=moment), marker)
+
+    def between_steps(self) -> None:
+        if self._collecting and self._collecting.between_steps():
+            self.connection.update(collected=self._collecting.collected)
+            for reason in self._collecting.left:
+                self.connection.limit(f"--collect left some cycles alone: {reason}.")
+
+    def closed_while_loading(self) -> None:
+        if self.is_running and not (self._marked or self.is_child):
+            self._wake()  # its pause is now a shorter one
+
+    def mark_step(self, caller: FrameType) -> None:
+        """From now on the marked steps are the only ones. Any thread may mark them."""
+        if not self._marking.acquire(blocking=False):
+            self._unseen_marks.append(None)
+            return
+        try:
+            with self.guarded():
+                self._count_marked_step(caller)
+        finally:
+            self._marking.release()
+
+    def reached_last_step(self) -> None:
+        self.connection.update(has_reached_last_step=True)
+        self._end_program()
+        raise SystemExit
+
+    def _start_looking(self) -> None:
+        LoopAgent.at_work = self
+        self._alarm.acquire()
+        self._looking.acquire()
+        # A bare thread, which `threading.enumerate()` does not list. It inherits the mask, and so takes no signal.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        _thread.start_new_thread(self._look_until_the_end, ())
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _stop_looking(self) -> None:
+        self.is_running = False
+        self._wake()
+        self._looking.acquire(timeout=1)  # or the other thread could open a window after this one has closed it
+
+    def _wake(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it has been woken already
+            self._alarm.release()
+
+    def _count_marked_step(self, caller: FrameType) -> None:
+        if self._marked is None:
+            self._marked = marked_loop(caller.f_code.co_filename, caller.f_lineno or 0)
+            for other in self._tracers:
+                other.tree = None
+            self.connection.update(has_marks=True, longest_loop=None)
+        hook = hooks.of_this_thread()
+        tracer = next((tracer for tracer in self._tracers if tracer.hook is hook), None) or self._add_tracer()
+        if hook.get() is tracer.callback:
+            hook.set(None)  # or unleak would trace itself
+        while self._unseen_marks:
+            self._unseen_marks.pop()
+            self._marked.iterations += 1
+        tracer.muted_frame = 0
+        tracer.advance(self._marked)
+        if tracer.is_open and hook.get() is None:
+            tracer.open(caller)
+            hook.set(tracer.callback)
+
+    def _send_counts(self) -> None:
+        if self._marked:
+            marker = next((tracer for tracer in self._tracers if tracer.root is self._marked), None)
+            if marker and marker.hook.thread == threading.get_ident():
+                marker.close()
+                marker.pacer.ended(self._marked)
+            self.connection.saw(self._marked)
+            self.connection.send_counts(self._marked.nest)
+        for tracer in list(self._tracers):
+            tracer.backward_checks.program_ended()
+            if tracer.tree and tracer.hook.thread == threading.get_ident():
+                self.connection.update(unseen_nodes=tracer.unseen_nodes())
+        for nest in () if self._marked else list(self._tree.nests.values()):
+            self.connection.send_counts(nest)
+
+    def _send_running_counts(self) -> None:
+        """A worker or a server is ended without a chance to send them."""
+        for loop in {tracer.root for tracer in self._tracers if tracer.root and tracer.root.span.is_call}:
+            if self._counted.get(loop.key) != loop.iterations:
+                self._counted[loop.key] = loop.iterations
+                self.connection.send_counts(loop.nest)
+
+    def _add_tracer(self) -> ThreadTracer:
+        self._tracers.append(tracer := ThreadTracer(self, None if self._marked else self._tree))
+        return tracer
+
+    def _trace_this_thread(self, top: FrameType | None = None) -> None:
+        if self.is_running and not self._marked:
+            tracer = self._add_tracer()
+            tracer.open(top)
+            tracer.hook.set(tracer.callback)
+            self._threads_to_follow -= 1
+            if self.windows.spent > pacing.THREAD_CREDIT and self._threads_to_follow < 0:
+                self.unfollowed_threads += 1
+                tracer.close()
+
+    def _look_until_the_end(self) -> None:
+        started, pause = time.monotonic(), _FIRST_PAUSE
+        try:
+            while self._sleep(pause):
+                for ended in [tracer for tracer in self._tracers if not tracer.hook.is_alive]:
+                    self._tracers.remove(ended)
+                    ended.charge()
+                self._look(list(self._tracers))
+                pause = self._pause(started)
+        except Exception as error:
+            self.failed(error)
+        finally:
+            self._looking.release()
+
+    def _sleep(self, seconds: float) -> bool:
+        """Whether to go on looking."""
+        if self.is_running:
+            self._alarm.acquire(timeout=seconds)
+        return self.is_running
+
+    def _note_imports(self) -> None:
+        if len(sys.modules) != self._modules:
+            self._modules = len(sys.modules)
+            self.connection.update(imported_at=time.monotonic(), name=process_name())
+
+    def _pause(self, started: float) -> float:
+        """The loop that matters often follows one that only loads data, and may be over in a moment."""
+        loading = [tracer.closed_at for tracer in list(self._tracers) if tracer.is_loading]
+        if loading and not (self._marked or self.is_child):
+            return min(max((time.monotonic() - max(loading)) / 2_000, _PAUSE_WHILE_LOADING), _LONGEST_PAUSE)
+        return min(max((time.monotonic() - started) / 200, _FIRST_PAUSE), _LONGEST_PAUSE)
+
+    def _look(self, tracers: list[ThreadTracer]) -> None:
+        wants_look = wants_collection = False
+        self._note_imports()
+        if self.windows.are_meters_due():
+            since = [tracer.closed_at for tracer in tracers if not tracer.is_open]
+            since += [tracer.alerted_at for tracer in tracers if tracer.is_open and tracer.is_counting]
+            is_counting = bool(self._marked) or all(tracer.is_open for tracer in tracers)
+            wants_look = self.wants_look(max(since, default=None), is_counting)
+            wants_collection = self._collecting is not None and self._collecting.is_due()
+            self._send_running_counts()
+            if self._copied_pages and (copied := self._copied_pages.look()):
+                self.connection.update(copied=copied)
+            if wants_look:
+                self._threads_to_follow = pacing.FOLLOWED_THREADS
+            while self.connection.requests:  # in a thread of its own, which inherits this one's mask
+                _thread.start_new_thread(requests.fulfil, (self, self.connection.requests.popleft()))
+            if self.connection.is_told_to_stop:
+                self._end_program()
+        if any(tracer.is_displaced for tracer in tracers):
+            self.connection.gave_up(OTHER_TRACER)
+            return
+        for tracer in tracers:
+            if wants_look and (self._marked or (tracer.is_open and tracer.is_counting)):
+                tracer.pacer.is_alerted, tracer.alerted_at = True, time.monotonic()
+            if tracer.tree and tracer.hook.is_alive and not self._is_in_order(tracer):
+                self._look_at(tracer, wants_look, wants_collection)
+
+    def _is_in_order(self, tracer: ThreadTracer) -> bool:
+        """Whether its stack can be left alone. To hold a muted frame, however briefly, may delay its end."""
+        if not tracer.is_open or self._is_stalled(tracer):
+            return False
+        # Python drops a trace function that raises, and compilers switch it off for a while.
+        if not tracer.muted_frame:
+            return bool(tracer.hook.get_id())
+        return time.monotonic() - tracer.muted_at < _LONGEST_PAUSE
+
+    def _is_stalled(self, tracer: ThreadTracer) -> bool:
+        """Whether memory has jumped, and no step that is being counted has ended since."""
+        return tracer.is_counting and tracer.pacer.is_alerted and time.monotonic() - tracer.alerted_at > _LONGEST_MUTE
+
+    def _look_at(self, tracer: ThreadTracer, wants_look: bool, wants_collection: bool) -> None:
+        if wants_look:
+            self.meters.refresh(with_free=True)  # first, since reading a file lets the program run
+        muted, top = tracer.muted_frame, sys._current_frames().get(tracer.hook.thread)
+        if top is None:
+            return
+        if not tracer.is_open:
+            is_due = (self._awaits_calls(tracer) or self._runs_program(top)) and (
+                wants_look or self._has_moved_on(tracer, top)
+            )
+            tracer.is_for_collect = not is_due and wants_collection and tracer.root is not None
+        elif not (any(id(frame) == muted for frame in frames.stack(top)) if muted else tracer.hook.get_id()):
+            is_due = muted == tracer.muted_frame
+            tracer.is_open = not is_due  # steps may have gone by, so a new stretch begins
+        else:
+            is_due = self._is_stalled(tracer) or self._mutes_user_code(tracer, top)
+        if (is_due or (tracer.is_for_collect and not tracer.is_open)) and self.is_running:
+            tracer.open(top)
+            tracer.hook.set(tracer.callback)
+
+    def _mutes_user_code(self, tracer: ThreadTracer, top: FrameType) -> bool:
+        """Whether a long call that a window skips has turned out to run the user's code."""
+        if tracer.is_counting or not tracer.muted_frame or time.monotonic() - tracer.muted_at < _LONGEST_MUTE:
+            return False
+        runs_user_code = False
+        for frame in frames.stack(top):
+            is_user = self.codes.of(frame).author is Author.USER
+            if id(frame) == tracer.muted_frame:
+                return runs_user_code and not is_user
+            runs_user_code = runs_user_code or is_user
+        return False
+
+    def _has_moved_on(self, tracer: ThreadTracer, top: FrameType) -> bool:
+        """Whether the thread has left the loop that was judged, and so may be in a new one."""
+        if not self.windows.can_afford(pacing.NEW_LOOP_CREDIT):
+            return False
+        if tracer.root is None or tracer.root.has_ended:
+            return True
+        span = tracer.root.nest.caller if tracer.root.span.is_call else tracer.root.span
+        return span is not None and not any(
+            f.f_code.co_filename == span.file and span.covers(f.f_lineno or 0) for f in frames.stack(top)
+        )
+
+    def _awaits_calls(self, tracer: ThreadTracer) -> bool:
+        return tracer.root is not None and tracer.root.span.is_call and not tracer.root.has_ended
+
+    def _runs_program(self, top: FrameType) -> bool:
+        return any(self.codes.of(frame).author in (Author.USER, Author.LIBRARY) for frame in frames.stack(top))
+
+    def _end_program(self) -> None:
+        """As if each looping thread had called `sys.exit`, so that `finally` blocks run and output is flushed."""
+        interrupt = python_function("PyThreadState_SetAsyncExc", ctypes.c_int, ctypes.c_ulong, ctypes.py_object)
+        looping = {tracer.hook.thread for tracer in self._tracers if tracer.root and tracer.hook.is_alive}
+        self.is_running = False
+        for thread in (looping | {threading.main_thread().ident}) - {threading.get_ident()}:
+            interrupt(thread, SystemExit)

@@ -1,0 +1,38 @@
+"""Keeps the time for which an attached agent stops a job under a limit, and spends it where it tells most."""
+
+from collections.abc import Callable
+
+from unleak.process.meters import Meters
+from unleak.thresholds import attach as thresholds
+from unleak.thresholds.pacing import LEAST_GROWTH
+
+_SPENT = "Snapshots ended early, since more would have stopped the job for over a second in all."
+_NO_ROOM = "There was too little free memory for a copy of the job, so some snapshots were left out."
+
+
+class PauseLimit:
+    """It counts processor time, so that a busy machine gets the same snapshots as an idle one."""
+
+    def __init__(self, meters: Meters, give_up: Callable[[str], None]) -> None:
+        self._meters = meters
+        self._give_up = give_up
+        self._left = thresholds.MOST_PAUSE
+        self._latest = 0.0
+        self._peak = 0  # of the memory in use at the snapshots
+
+    def allows(self, is_unique: bool, room: float) -> bool:
+        is_saving = self._left < thresholds.SAVED_SHARE * thresholds.MOST_PAUSE
+        if is_saving and not is_unique and self._meters.with_objects() < self._peak + LEAST_GROWTH:
+            return False
+        if self._left < self._latest:
+            self._give_up(_SPENT)
+        elif room < thresholds.LEAST_ROOM_SHARE * self._meters.resident:
+            self._give_up(_NO_ROOM)
+        else:
+            return True
+        return False
+
+    def charge(self, fork_seconds: float) -> None:
+        self._latest = fork_seconds + thresholds.ISOLATION_SECONDS
+        self._left -= self._latest
+        self._peak = max(self._peak, self._meters.with_objects())

@@ -1,0 +1,91 @@
+"""One look at the whole heap, to answer a question about it now."""
+
+import contextlib
+import functools
+import gc
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import TypeVar
+
+from unleak import frameworks
+from unleak.findings import Holder
+from unleak.frameworks import AUTHORS, Readers
+from unleak.heap import interpreter, passive
+from unleak.heap.authors import Author
+from unleak.heap.roots import Root, frame_root
+from unleak.process import copies, meters
+from unleak.process.channel import FailedCopy
+from unleak.snapshot.contents import Snapshot
+from unleak.snapshot.holders import largest_holders
+from unleak.snapshot.main import backward_is_running, roots, too_large
+
+T = TypeVar("T")
+
+_HOLDERS_AT_EXHAUSTION, _HOLDERS_NOW = 6, 20
+_TRIES = 3
+
+
+def refuse_unsupported() -> None:
+    if refusal := interpreter.UNSUPPORTED or frameworks.refusal():
+        raise RuntimeError(refusal)
+
+
+def ask(question: Callable[[Snapshot], T], subjects: Sequence[Root] = (), with_garbage: bool = False) -> T:
+    """The answer must be plain data. Looking for garbage means searching all that the libraries hold."""
+    refuse_unsupported()
+    answer = functools.partial(_answer, question, subjects, with_garbage)
+    with contextlib.suppress(copies.LostCopy):
+        return copies.compute(answer)
+    if backward_is_running():
+        raise RuntimeError("the process cannot be forked, and another thread is running backward. Try again")
+    with passive.collector_off():
+        return answer(None)
+
+
+def holders_now(is_cancelled: Callable[[], bool]) -> tuple[Holder, ...]:
+    """Only in a copy, since the program must not be paused. Its threads are anywhere, so a copy may be unusable."""
+    if limit := too_large(meters.free_memory(), is_copy=True):
+        raise FailedCopy(limit.partition(", so")[0])
+    answer = functools.partial(_answer, lambda snapshot: largest_holders(snapshot, _HOLDERS_NOW), (), True)
+    for _ in range(_TRIES):
+        with contextlib.suppress(copies.LostCopy):
+            return () if is_cancelled() else copies.compute(answer, is_cancelled=is_cancelled)
+    raise copies.LostCopy
+
+
+def holders_at_exhaustion(error: BaseException) -> tuple[Holder, ...]:
+    """Nothing, unless running out of memory was the error or led to it."""
+    errors = list(_with_causes(error))
+    if not any(map(frameworks.is_out_of_memory, errors)):
+        return ()
+    tracebacks = map(BaseException.__dict__["__traceback__"].__get__, errors)
+    stack = dict.fromkeys(frame for entry in tracebacks for frame, _ in traceback.walk_tb(entry))
+    subjects = [frame_root(AUTHORS, frame) for frame in stack if AUTHORS.of_frame(frame) is not Author.UNLEAK]
+    subjects.sort(key=lambda root: root.library is not None)
+    return ask(lambda snapshot: largest_holders(snapshot, _HOLDERS_AT_EXHAUSTION), subjects, with_garbage=True)
+
+
+def _answer(
+    question: Callable[[Snapshot], T], subjects: Sequence[Root], with_garbage: bool, copied: dict[int, FrameType] | None
+) -> T:
+    readers = Readers()
+    with readers.reading(forked=copied is not None):
+        orphans = _everything() if with_garbage else []
+        snapshot = Snapshot(readers, orphans, roots(copied, subjects))
+        if copied:
+            interpreter.retain(id(snapshot))  # a walked graph may be too deep to free
+        return question(snapshot)
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        cause, context = (BaseException.__dict__[name].__get__(error) for name in ("__cause__", "__context__"))
+        error = context if cause is None else cause
+
+
+def _everything() -> list[object]:
+    return [obj for obj in gc.get_objects() if type(obj) is not FrameType or AUTHORS.of_frame(obj) is not Author.UNLEAK]

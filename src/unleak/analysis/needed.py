@@ -1,0 +1,61 @@
+"""Memory that grows is no leak if the program needs it, or shows where it stops. It gets a note where it is large."""
+
+from dataclasses import replace
+
+from unleak.analysis.nests import NestRecord
+from unleak.findings import Finding, Kind, Severity
+from unleak.protocol import Draft, Growth
+from unleak.sizes import size
+from unleak.thresholds import diagnosis as thresholds
+
+_GRAPHS = (Kind.KEPT_GRAPH, Kind.GROWING_GRAPH, Kind.CTX_STATE)
+_SMALLER_GRAPHS = "Nothing leaks. To lower the peak, run backward on shorter spans, or use checkpointing."
+
+
+def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float, is_over: bool) -> Finding | None:
+    """None if it is not worth a word. `is_over` says that the program has run to its end."""
+    draft, state = nest.drafts[growth.key], nest.state(growth.loop)
+    held = max(nbytes for _, nbytes in growth.history)
+    if held <= thresholds.USED_FACTOR * nest.used.get(growth.key, 0):
+        explanation = f"builds up {size(held)} that a later backward uses."
+        return _note(replace(finding, explanation=explanation, fix=_SMALLER_GRAPHS), held)
+    if nest.moment.is_concurrent and not draft.is_global and _could_be_in_flight(growth):
+        return None
+    if growth.is_temporary:
+        finding = _with(finding, f"It reaches {size(held)} before it is freed, after the loop.")
+        is_checked = state.is_checked or (state.is_call and not draft.awaits_backward)  # no check falls within a line
+        is_unused = finding.kind in _GRAPHS and is_checked and bool(growth.witnesses)
+        return finding if is_unused and held >= thresholds.MAJOR_GAIN else _note(finding, held)
+    if draft.is_state and (is_over or state.has_ended):
+        return _note(_with(finding, f"It is the loop's working state, and reached {size(held)}."), held)
+    if draft.is_librarys_garbage:
+        explanation = f"The steps leave {finding.library}'s own cycles behind. Python's collector frees them in time."
+        fix = "Nothing leaks. Calling `gc.collect()` afterwards would lower the peak."
+        return _note(replace(finding, explanation=explanation, fix=fix), held)
+    return _bounded(finding, growth, draft, steps_left)
+
+
+def _could_be_in_flight(growth: Growth) -> bool:
+    """The number of steps that are under way at a snapshot varies, and by chance may rise a few times in a row."""
+    items = growth.items_per_step * growth.trend.steps
+    return 0 < items < thresholds.MOST_IN_FLIGHT and growth.items_per_step < thresholds.IN_FLIGHT_SHARE
+
+
+def _bounded(finding: Finding, growth: Growth, draft: Draft, steps_left: float) -> Finding:
+    if draft.room is None or not growth.items_per_step:
+        return finding
+    steps_to_fill = draft.room / growth.items_per_step
+    full_size = steps_to_fill * growth.trend.rate
+    finding = _with(finding, f"It stops growing at {draft.room:,} items, about {full_size / 1e6:,.1f} MB.")
+    is_harmful = (
+        full_size >= thresholds.LARGE_BOUND if finding.severity is Severity.LEAK else steps_to_fill >= steps_left
+    )
+    return finding if is_harmful else replace(finding, severity=Severity.NOTE)
+
+
+def _with(finding: Finding, sentence: str) -> Finding:
+    return replace(finding, explanation=f"{finding.explanation} {sentence}")
+
+
+def _note(finding: Finding, held: int) -> Finding | None:
+    return replace(finding, severity=Severity.NOTE) if held >= thresholds.LEAST_NOTED else None

@@ -1,0 +1,76 @@
+"""All that is known of one nest of loops."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from unleak.analysis.history import all_histories
+from unleak.analysis.undecided import Undecided
+from unleak.findings import Finding, Loop, Severity, WatchedLoop
+from unleak.protocol import Draft, Growth, LoopState, Moment, Proof, Summary
+from unleak.series import Point, estimate
+
+
+@dataclass
+class NestRecord:
+    summaries: list[Summary] = field(default_factory=list)
+    counted: dict[int, LoopState] = field(default_factory=dict)  # apart from the snapshots
+    growths: list[Growth] = field(default_factory=list)
+    undecided: list[Undecided] = field(default_factory=list)
+    drafts: dict[int, Draft] = field(default_factory=dict)
+    explained_at: dict[int, tuple[float, Moment]] = field(default_factory=dict)  # with the gain at the time
+    used: dict[int, int] = field(default_factory=dict)  # the bytes of each growth that one backward was seen to use
+    proofs: dict[int, tuple[Proof, Counter[int]]] = field(default_factory=dict)  # with each loop's step then
+    tried_at: dict[int, float] = field(default_factory=dict)  # the gain at the latest attempt at a proof
+    announced: dict[int, Finding] = field(default_factory=dict)
+    notes: list[Finding] = field(default_factory=list)
+
+    @property
+    def moment(self) -> Moment:
+        return self.summaries[-1].moment
+
+    @property
+    def importance(self) -> tuple[int, float]:
+        return self.moment.work, self.moment.idle_machine_seconds
+
+    def state(self, key: int) -> LoopState:
+        states = filter(None, (self.counted.get(key), self.moment.loops[key]))
+        return max(states, key=lambda state: (state.iterations, state.has_ended, state.is_checked))
+
+    def loop(self, key: int) -> Loop:
+        return loop_of(self.state(key))
+
+    def period(self, loop: Loop) -> float:
+        """Seconds for each step of one of its loops."""
+        key = next(key for key in self.moment.loops if self.loop(key) == loop)
+        return self.moment.seconds / max(self.moment.loops[key].iterations - 1, 1)
+
+    def steps_in(self, finding: Finding) -> float:
+        """A few kilobytes of data for each epoch are as harmless as a few bytes for each of its steps."""
+        if finding.severity is Severity.LEAK or finding.loop is None:
+            return 1
+        return max(self.state(key).iterations for key in self.moment.loops) / max(finding.loop.steps, 1)
+
+    def is_in_its_function(self, finding: Finding) -> bool:
+        """Whether its steps are the calls of the function that has its line. Other calls only run beside those."""
+        blame, states = finding.blame, (self.state(key) for key in self.moment.loops)
+        return blame is not None and any(
+            state.is_call and state.location.file == blame.file and state.location.line <= blame.line <= state.last_line
+            for state in states
+            if loop_of(state) == finding.loop
+        )
+
+    def judged_loops(self) -> list[int]:
+        """Those that have been seen for long enough. The first is the step: it has the most iterations per pass."""
+        judged = [history for history in all_histories(self.summaries) if history.is_long_enough]
+        return [h.loop for h in sorted(judged, key=lambda history: (-history.state.steps_per_pass, history.depth))]
+
+
+def loop_of(state: LoopState) -> Loop:
+    return Loop(state.location, state.iterations, state.gaps > 0, state.is_call, state.function)
+
+
+def watched(state: LoopState) -> WatchedLoop:
+    """What the meter showed at the ends of a loop's steps."""
+    trend = estimate([Point(*reading) for reading in state.levels])
+    bound = int(trend.high) + 1 if len(state.levels) > 1 else None
+    return WatchedLoop(loop_of(state), state.levels, bound, round(trend.rate))

@@ -1,0 +1,143 @@
+"""Has gdb make a few calls in a process's main thread, none of which needs malloc where the thread may be in it."""
+
+import contextlib
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import psutil
+
+from unleak.attach import target
+from unleak.attach.target import Refusal, Target
+
+_SETTINGS = ("sysroot /dev/null", "auto-solib-add off", "auto-load off", "exec-file-mismatch off", "language c")
+_DONE = "unleak-done"
+_PAGE_FLAGS = ("3", "0x22", "-1", "0")  # readable and writable, private and anonymous
+_TEST_SECONDS = 10.0
+_TRIAL = """
+import ctypes, os, time
+parent = os.getppid()
+ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(parent))  # PR_SET_PTRACER, for Yama
+print(flush=True)
+while os.getppid() == parent:
+    time.sleep(0.005)
+"""
+
+
+class Sleep(NamedTuple):
+    """Where a thread waits in a system call."""
+
+    stack_pointer: int
+    program_counter: int
+
+
+def is_installed() -> bool:
+    return shutil.which("gdb") is not None
+
+
+def queue(job: Target, code: str) -> None:
+    """The interpreter runs `code` in the main thread, at its next safe point."""
+    check_installation()
+    _queue(job, code)
+
+
+def run_in_sleep(job: Target, code: str, sleep: Sleep) -> None:
+    """Python has put the thread to sleep without the GIL. So it may take that, as a callback from C would.
+
+    Its system call then goes on. If it has woken meanwhile, nothing is done.
+    """
+    check_installation()
+    call = functools.partial(_call, job)
+    steps = [
+        f"if (long) $sp == {sleep.stack_pointer} && (long) $pc == {sleep.program_counter}",
+        f"if (int) {call('PyGILState_Check')} == 0",
+        f"set $state = {call('PyGILState_Ensure')}",
+        f"call {call('PyRun_SimpleString', '$code')}",
+        f"call {call('PyGILState_Release', '$state')}",
+        "end",
+        "end",
+    ]
+    _run(job, code, steps)
+
+
+def _queue(job: Target, code: str) -> None:
+    function = str(_address(job, "PyRun_SimpleString"))
+    _run(job, code, [f"call {_call(job, 'Py_AddPendingCall', function, '$code')}"])
+
+
+def _run(job: Target, code: str, steps: list[str]) -> None:
+    """gdb gets a session of its own, and is never killed: it must put the thread's registers back."""
+    with _nameless_file(code.encode() + b"\0") as text, contextlib.ExitStack() as files:
+        lines = [
+            *(f"set {setting}" for setting in _SETTINGS),
+            "handle all nostop noprint pass",
+            "handle SIGINT nostop noprint pass",
+            f"file /proc/{job.pid}/exe",
+            f"attach {job.pid}",
+            f"set $code = {_call(job, 'mmap', '0', str(len(code.encode()) + 1), *_PAGE_FLAGS)}",
+            f"restore /proc/self/fd/{text} binary $code",
+            *steps,
+            "detach",
+            f"echo \\n{_DONE}\\n",
+        ]
+        script = files.enter_context(_nameless_file("\n".join(lines).encode() + b"\n"))
+        log = files.enter_context(_nameless_file(b""))  # a pipe would break if this process were killed
+        command = ["gdb", "-nx", "-batch", "-readnever", "-x", f"/proc/self/fd/{script}"]
+        subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[text, script],
+            env=os.environ | {"DEBUGINFOD_URLS": "", "LC_ALL": "C"},
+            start_new_session=True,
+        ).wait()
+        said = os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace").strip().splitlines() or ["nothing"]
+    if said[-1] != _DONE:
+        errors = [line for line in said if line and not line.startswith("[")]
+        raise Refusal(f"gdb failed, with the words `{errors[-1].removesuffix('.')}`")
+
+
+def _call(job: Target, name: str, *arguments: str) -> str:
+    types = ", ".join(["long"] * len(arguments)) or "void"
+    return f"(((long (*)({types})) {_address(job, name)})({', '.join(arguments)}))"
+
+
+def _address(job: Target, name: str) -> int:
+    if (address := job.image.address(name)) is None:
+        raise Refusal(job.image.missing or f"its Python does not export {name}. Start it again under `unleak run`")
+    return address
+
+
+@contextlib.contextmanager
+def _nameless_file(content: bytes) -> Iterator[int]:
+    with tempfile.TemporaryFile() as file:
+        file.write(content)
+        file.flush()
+        yield file.fileno()
+
+
+@functools.cache
+def check_installation() -> None:
+    """First on a Python of our own. A gdb that does not know all the processor's registers breaks what it calls."""
+    if not is_installed():
+        raise Refusal("that takes gdb, which is not installed. Run `apt install gdb`, or `conda install gdb`")
+    with subprocess.Popen([sys.executable, "-I", "-S", "-c", _TRIAL], stdout=subprocess.PIPE) as trial:
+        try:
+            assert trial.stdout
+            trial.stdout.readline()
+            _queue(target.inspect(psutil.Process(trial.pid)), "__import__('os')._exit(0)")
+            if trial.wait(_TEST_SECONDS):
+                raise Refusal("gdb broke it")
+        except (Refusal, subprocess.TimeoutExpired) as error:
+            raise Refusal(
+                f"gdb did not pass a trial on another Python, so the job was not touched: {error}. Newer processors "
+                "need gdb 14 or later, and a container needs `--cap-add SYS_PTRACE`"
+            ) from None
+        finally:
+            trial.kill()

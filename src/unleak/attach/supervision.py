@@ -1,0 +1,72 @@
+"""The connection to the job's supervisor: that of `unleak run` where there is one, and otherwise a new one."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import socket
+import threading
+
+import psutil
+
+from unleak.agent import variables
+from unleak.attach import host
+from unleak.attach.target import Refusal, Target
+from unleak.process import channel
+from unleak.report import saved
+from unleak.supervisor import inquiries
+from unleak.supervisor.children import descendants
+from unleak.supervisor.inquiries import JobState
+
+_MOST_SEARCHED = 4  # processes below the given one, which may be `unleak run` itself
+
+
+class Supervision:
+    def __init__(self, connection: socket.socket, host_pid: int = 0, address: str = "") -> None:
+        self.loaders = address and host.LOADERS.format(address)  # empty where the agents are not ours to bring
+        self._connection = connection
+        self._lines = connection.makefile("rb")
+        self._host_pid = host_pid
+        self._lock = threading.Lock()
+
+    def ask(self, line: str = "") -> JobState:
+        with self._lock, contextlib.suppress(OSError):
+            self._connection.sendall(f"{line}\n".encode())
+            if answer := self._lines.readline():
+                state: JobState = saved.convert(json.loads(answer), JobState, "")
+                return state
+        raise EOFError
+
+    def close(self) -> None:
+        if self._host_pid:
+            os.kill(self._host_pid, signal.SIGKILL)
+            os.waitpid(self._host_pid, 0)
+        self._lines.close()
+        self._connection.close()
+
+
+def of_run(process: psutil.Process) -> Supervision | None:
+    """`unleak run` leaves its address in the environment with which a process was started."""
+    for candidate in (process, *itertools.islice(descendants(process), _MOST_SEARCHED)):
+        connection = socket.socket(socket.AF_UNIX)
+        with contextlib.suppress(psutil.Error, OSError, LookupError, ValueError, TypeError):
+            address = json.loads(candidate.environ()[variables.SETTINGS])["address"]
+            connection.connect(f"\0{inquiries.ADDRESS.format(address)}")
+            pid, user = channel.credentials(connection)
+            if user == process.uids().effective and (candidate is process or pid == process.pid):
+                return Supervision(connection)
+        connection.close()
+    return None
+
+
+def start(job: Target, accepted: frozenset[str]) -> Supervision:
+    address = f"unleak-{os.urandom(12).hex()}"
+    pid, connection = host.start(job, address, accepted)
+    supervision = Supervision(connection, pid, address)
+    try:
+        supervision.ask()
+    except EOFError:
+        supervision.close()
+        raise Refusal(f"unleak could not start a process as its user. Attach as {job.process.username()}") from None
+    return supervision

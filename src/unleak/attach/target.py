@@ -1,0 +1,150 @@
+"""What can be told of a process from outside, and the reasons not to attach to it."""
+
+import contextlib
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from unleak.attach.symbols import Image
+from unleak.process.copies import stat_fields
+from unleak.supervisor.children import descendants
+
+_OLDEST = (3, 11)
+_CLOCK_SLACK = 0.1  # seconds
+_START_TIME = 19  # among the `stat_fields`
+_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
+
+
+class Refusal(Exception):
+    """The message has the cause, and what to do."""
+
+
+class NotPython(Refusal):
+    pass
+
+
+@dataclass(frozen=True)
+class Target:
+    process: psutil.Process
+    user: int
+    group: int
+    version: tuple[int, int]
+    image: Image
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
+
+
+def find(pid: int) -> psutil.Process:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        if is_running(process := psutil.Process(pid)):
+            if (owner := int(_status(pid)["Tgid"])) != pid:
+                raise Refusal(f"that is a thread. Attach to its process, {owner}")
+            return process
+    raise Refusal("there is no such process. `pgrep -af python` lists the candidates")
+
+
+def is_running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def inspect(process: psutil.Process) -> Target:
+    try:
+        return _inspect(process)
+    except (PermissionError, psutil.AccessDenied):
+        raise Refusal(_why_not_permitted(process)) from None
+    except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
+        raise NotPython("it has just ended, or is a part of the kernel") from None
+
+
+def command(process: psutil.Process) -> list[str]:
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
+def folder(process: psutil.Process) -> Path:
+    """Its working folder, or ours if that cannot be read."""
+    with contextlib.suppress(psutil.Error):
+        return Path(process.cwd())
+    return Path.cwd()
+
+
+def age(process: psutil.Process) -> float:
+    """In seconds. psutil's start time rests on the time of boot, which is rounded to a second."""
+    with contextlib.suppress(OSError):
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - int(stat_fields(process.pid)[_START_TIME]) / os.sysconf(
+            "SC_CLK_TCK"
+        )
+    return 0.0
+
+
+def resident(pid: int) -> int:
+    """0 once it has ended."""
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).memory_info().rss
+    return 0
+
+
+def changed_since_start(process: psutil.Process) -> Callable[[str], bool]:
+    """Tells whether a file has been written since the process started."""
+    start, base = time.time() - age(process) + _CLOCK_SLACK, folder(process)
+    return lambda file: os.path.isfile(base / file) and os.path.getmtime(base / file) > start
+
+
+def shares_namespace(pid: int, kind: str) -> bool:
+    return os.readlink(f"/proc/{pid}/ns/{kind}") == os.readlink(f"/proc/self/ns/{kind}")
+
+
+def _inspect(process: psutil.Process) -> Target:
+    pid, status = process.pid, _status(process.pid)
+    image = Image(pid)
+    if image.address("Py_AddPendingCall") is None:
+        raise NotPython(image.missing or f"it is {process.name()}, not Python. {_instead(process)}")
+    if not (shares_namespace(pid, "pid") and shares_namespace(pid, "net")):  # the agent calls back, and names pids
+        raise Refusal("it is in another container. Run `unleak attach` in there, as with `docker exec`")
+    address = image.address("Py_Version")
+    _, _, minor, major = image.read(address, 4) if address else bytes(4)  # reading takes the right to trace it
+    if (major, minor) < _OLDEST:
+        raise Refusal("its Python is older than 3.11, which unleak needs. Only a run on a newer one can be watched")
+    if int(status["TracerPid"]):
+        raise Refusal(f"process {status['TracerPid']} is tracing it, perhaps a debugger. Detach that first")
+    if process.status() == psutil.STATUS_STOPPED:
+        raise Refusal(f"it is stopped. Let it go on first: `kill -CONT {pid}`")
+    return Target(process, process.uids().effective, process.gids().effective, (major, minor), image)
+
+
+def _instead(process: psutil.Process) -> str:
+    for child in descendants(process):
+        with contextlib.suppress(OSError, psutil.Error):
+            if Image(child.pid).address("Py_AddPendingCall"):
+                return f"It runs Python as process {child.pid}: `unleak attach {child.pid}`"
+    return "For a compiled program, start it again under `unleak native`"
+
+
+def _why_not_permitted(process: psutil.Process) -> str:
+    again = f"`sudo {shlex.join([sys.executable, '-m', 'unleak', 'attach', str(process.pid)])}`"
+    if os.geteuid() == 0:
+        return (
+            "even root may not trace it here. A container needs `--cap-add SYS_PTRACE`, and "
+            "`kernel.yama.ptrace_scope` must be below 3. Otherwise start the job again under `unleak run`"
+        )
+    if process.uids().effective != os.geteuid():
+        return f"it belongs to {process.username()}. Attach as that user, or run {again}"
+    scope = _SCOPE.read_text().strip() if _SCOPE.exists() else "0"
+    cause = f"`kernel.yama.ptrace_scope` is {scope}, so you may" if scope != "0" else "you may"
+    return f"{cause} not trace it. Run {again}. A container also needs `--cap-add SYS_PTRACE`"
+
+
+def _status(pid: int) -> dict[str, str]:
+    lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
+    return {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}

@@ -1,0 +1,67 @@
+"""`unleak attach`: watch a Python process that is already running."""
+
+import argparse
+import contextlib
+import signal
+import sys
+from collections.abc import Callable, Iterator
+
+from unleak.cli import arguments, outputs
+from unleak.cli.errors import UsageError
+
+SUMMARY = "watch a job that is running now, report what leaks in it, and leave"
+USAGE = "unleak attach [OPTIONS] PID"
+EXAMPLE = "unleak attach --seconds 30 12345"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    outputs.add_options(parser)
+    parser.add_argument(
+        "--seconds", metavar="N", type=arguments.seconds, default=60, help="watch at most this long (60)"
+    )
+    parser.add_argument("--collect", action="store_true", help="free hidden cycles, now and for the rest of the job")
+    parser.add_argument("pid", metavar="PID", type=_pid, help="a Python process. Its Python children are watched too")
+
+
+def execute(options: argparse.Namespace) -> int:
+    if sys.platform != "linux":
+        raise UsageError("attaching needs Linux")
+    from unleak.attach import target, visit
+
+    try:
+        process = target.find(options.pid)
+        folder = target.folder(process)
+        destination = outputs.Outputs(options, inputs=[str(folder / word) for word in target.command(process)])
+        accepted = arguments.accepted_in(folder)
+        with visit.Visit(process, accepted) as visiting, _progress() as show:
+            signal.signal(signal.SIGINT, lambda *_: visiting.hurry())
+            report = visiting.run(options.seconds, options.collect, show)
+    except target.Refusal as refusal:
+        raise UsageError(f"cannot attach to {options.pid}: {refusal}.") from None
+    except KeyboardInterrupt:
+        return -signal.SIGINT
+    return destination.deliver(report)
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str, str], None]]:
+    """The function takes a phase and its details. A log gets only the phases."""
+    from unleak.report import terminal
+
+    console, phases = terminal.console_on(sys.stderr), set[str]()
+
+    def show(phase: str, details: str) -> None:
+        if console.is_terminal:
+            status.update(terminal.plain(f"{phase} {details}"))
+        elif phase not in phases:
+            phases.add(phase)
+            console.print(terminal.plain(f"unleak: {phase}"), soft_wrap=True)
+
+    with console.status("") as status:
+        yield show
+
+
+def _pid(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and 0 < len(text) < 10 and int(text)):
+        raise argparse.ArgumentTypeError(f"give the number of a process, not {text}")
+    return int(text)

@@ -1,0 +1,49 @@
+"""`unleak peak`: what fills the memory at its highest, and what need not be there."""
+
+import argparse
+import contextlib
+import sys
+
+from unleak.cli import outputs, run
+from unleak.cli.errors import UsageError
+from unleak.supervisor.job import NotStarted
+from unleak.supervisor.signals import Relay
+from unleak.thresholds.peak import MEASURED_STEPS
+
+SUMMARY = "measure a few steps, and report what fills the memory at its highest and what is dead there"
+USAGE = "unleak peak [OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGS...]"
+EXAMPLE = "unleak peak --html peak.html train.py --batch-size 64"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    outputs.add_files(parser)
+    parser.add_argument(
+        "--steps", metavar="N", type=_steps, default=MEASURED_STEPS, help="measure N steps after warm-up"
+    )
+    run.add_program(parser)
+
+
+def execute(options: argparse.Namespace) -> int:
+    command, is_command = run.program(options, "peak")
+    loop = run.chosen_loop(options)
+    destination = outputs.Outputs(options, inputs=command[:1])
+    from unleak.peak import measuring, page, showing
+    from unleak.peak_data import PeakSettings
+
+    job = measuring.PeakJob(command, is_command, PeakSettings(options.steps, loop))
+    with contextlib.closing(Relay()) as relay:
+        try:
+            report, status, _ = measuring.measure(job, relay)
+        except NotStarted as error:
+            raise UsageError(f"cannot run {command[0]}: {error}") from None
+        problems = destination.write(report.to_json, lambda: page.page(report))
+        with contextlib.suppress(OSError):
+            showing.print_report(report, sys.stderr)
+            sys.stderr.write(problems)
+    return status or outputs.UNWRITTEN_STATUS * bool(problems)
+
+
+def _steps(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"give a whole number, 1 or more, not {text}")
+    return int(text)

@@ -1,0 +1,118 @@
+"""Finds garbage by counting: an object is alive if it has more references than the objects around it explain."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from types import CodeType, ModuleType
+from typing import NamedTuple
+
+from unleak.frameworks.ownership import Owned, Ownership
+from unleak.heap.orphans import Graph, reachable
+from unleak.heap.roots import module_namespaces
+from unleak.heap.shape import Role
+
+_FAR_REACHING = (type, ModuleType, CodeType)
+
+
+class Count(NamedTuple):
+    graph: Graph
+    held_from_python: set[int]
+    held_from_native: set[int]
+
+    def unreachable_from(self, roots: set[int]) -> set[int]:
+        everything = set(self.graph)
+        return everything - reachable(self.graph, roots, everything)
+
+    @property
+    def garbage(self) -> set[int]:
+        return self.unreachable_from(self.held_from_python | self.held_from_native)
+
+
+class Tally:
+    """Everything that the arrays and nodes lead to. It holds exactly one reference to each, in `objects`."""
+
+    def __init__(self, ownership: Ownership) -> None:
+        self.objects: dict[int, object] = {}
+        self._ownership = ownership
+        self._boundary = set(map(id, module_namespaces())) | {id(sys.modules)}
+
+    def gather(self) -> Count:
+        """Looking at a node creates its wrapper, so everything is gathered before anything is counted."""
+        try:
+            references = self._explore(self._seeds())
+        finally:
+            protected = self._ownership.protect([obj for obj in self.objects.values() if self.role(obj) is Role.NODE])
+        for node in protected:
+            owned = self._ownership.references(self.objects[node])
+            references |= self._explore(owned.python) | {node: _ids(owned)}
+            del owned  # or its objects would have one reference too many
+        return self._tally(references)
+
+    def recount(self, members: Iterable[int]) -> Count:
+        """A fresh count of some objects, as if nothing else were known."""
+        return self._tally({member: _ids(self._ownership.references(self.objects[member])) for member in members})
+
+    def role(self, obj: object) -> Role | None:
+        return self._ownership.role(type(obj))
+
+    def _seeds(self) -> list[object]:
+        everything = gc.get_objects()
+        classes = list(map(type, everything))
+        distinct = dict(zip(map(id, classes), classes, strict=True))
+        wanted = {key for key, cls in distinct.items() if self._ownership.role(cls) in (Role.ARRAY, Role.NODE)}
+        seeds = [obj for obj, key in zip(everything, map(id, classes), strict=True) if key in wanted]
+        everything.clear()  # it has this very frame, if a profiler or another thread has looked at the stack
+        return seeds
+
+    def _explore(self, seeds: list[object]) -> dict[int, "_Ids"]:
+        references = {}
+        pending = [seed for seed in seeds if self._admit(seed)]
+        while pending:
+            owned = self._ownership.references(obj := pending.pop())
+            references[id(obj)] = _ids(owned)
+            pending += filter(self._admit, owned.python + owned.native)
+        return references
+
+    def _admit(self, obj: object) -> bool:
+        if obj is None or id(obj) in self.objects or id(obj) in self._boundary or issubclass(type(obj), _FAR_REACHING):
+            return False
+        if not gc.is_tracked(obj) and self.role(obj) is None:
+            return False
+        self.objects[id(obj)] = obj
+        return True
+
+    def _tally(self, references: dict[int, "_Ids"]) -> Count:
+        objects, ownership = self.objects, self._ownership
+        nodes = {ownership.address(objects[key]): key for key in references if self.role(objects[key]) is Role.NODE}
+        nodes.pop(0, None)
+        python: Counter[int] = Counter()
+        native: Counter[int] = Counter()
+        graph: Graph = {}
+        for key, ids in references.items():
+            natively = ids.native + [nodes[address] for address in ids.addresses if address in nodes]
+            python.update(ids.python)
+            native.update(natively)
+            graph[key] = [target for target in ids.python + natively if target in references]
+
+        probe = {0: object()}
+        ours = sys.getrefcount(probe[0])
+        count = Count(graph, set(), set())
+        for key in references:
+            native_count = ownership.native_count(objects[key])
+            unexplained = sys.getrefcount(objects[key]) - ours - (native_count > 0) - python[key]
+            if unexplained:  # too few would mean a miscount, which is no proof of anything either
+                count.held_from_python.add(key)
+            if native_count != native[key]:
+                count.held_from_native.add(key)
+        return count
+
+
+class _Ids(NamedTuple):
+    python: list[int]
+    native: list[int]
+    addresses: list[int]
+
+
+def _ids(owned: Owned) -> _Ids:
+    return _Ids(list(map(id, owned.python)), list(map(id, owned.native)), owned.addresses)

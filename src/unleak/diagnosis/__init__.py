@@ -1,1 +1,0 @@
-"""Snapshots in, findings out: growth, cause, blame and fix."""

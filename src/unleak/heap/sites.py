@@ -1,0 +1,63 @@
+"""What a walk gives: the tree of paths, and the references and skipped items along them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, final
+
+from unleak.heap.roots import Root
+from unleak.heap.shape import Role
+
+
+@final
+@dataclass(eq=False, slots=True)
+class Site:
+    """All the objects at one path. Indices, keys and runs of graph nodes are folded, so a path can grow."""
+
+    parent: "Site | None"
+    label: str
+    name: str
+    role: Role
+    key: int  # the same for the same path in every snapshot of a process
+    objects: list[object] = field(default_factory=list)
+    overhead: int = 0
+    buffers: dict[str, int] = field(default_factory=dict)  # bytes by device
+    shown: int = 0
+    length: int = 0
+    scale: float = 1.0  # how many objects each of these stands for
+    item_scale: float = 1.0  # and the same for the items of each
+    children: dict[tuple[str, str], "Site"] = field(default_factory=dict)
+
+    def lineage(self) -> Iterator["Site"]:
+        site: Site | None = self
+        while site is not None:
+            yield site
+            site = site.parent
+
+    @property
+    def root(self) -> Root:
+        root = list(self.lineage())[-1].objects[0]
+        assert isinstance(root, Root)
+        return root
+
+
+class Reference(NamedTuple):
+    """One reference on the way to an object."""
+
+    source: object
+    label: str
+    target: object
+
+
+class Skipped(NamedTuple):
+    """The first items of one container, which the walk has passed over."""
+
+    site: int
+    container: object
+    items: int
+    static: int  # of those, the ones that it had at the loop's first walk. A sample stands for the others
+
+
+def repetition(parent: Site, label: str, name: str) -> Site | None:
+    """A path that has followed the same reference twice goes round in a circle, so that a linked list is one site."""
+    alike = [site for site in parent.lineage() if site.label == label and site.name == name]
+    return alike[0] if len(alike) >= 2 else None

@@ -1,0 +1,82 @@
+"""Reads the allocator's meter line by line, for growth that has no object to lead to its line."""
+
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+
+from unleak.journal.lines import Line, line_at, line_id, unmetered_numbers
+from unleak.thresholds import diagnosis as thresholds
+from unleak.thresholds import pacing
+
+_CHANGES = 2_048
+_LEAST_CHANGE = 256  # bytes
+_SEARCHED = 64  # of the latest rises, for the one that a fall undoes
+_AGE_PENALTY = 0.02  # for each rise that has come since, beside the logarithm of the sizes' ratio
+
+
+class LineGains:
+    """By how much each of the latest lines has changed the bytes in use. One thread at a time reads the meter."""
+
+    def __init__(self, meter: Callable[[], int]) -> None:
+        self.reader = 0  # the thread, or 0 while the meter is not read
+        self._meter = meter
+        self._started, self._spent = time.perf_counter(), 0.0
+        self._level: int | None = None
+        self._nest = self._count = 0
+        self._changes, self._lines = unmetered_numbers(_CHANGES), unmetered_numbers(_CHANGES)
+
+    def resume(self, thread: int, nest: int) -> None:
+        """Between steps. It waits until it can afford several, since a fall must be seen together with its rise."""
+        if nest != self._nest:  # what other loops have stored is beside the point
+            self.reader, self._nest, self._count = 0, nest, 0
+        if self.reader != thread and self._credit() >= pacing.LINE_METER_CREDIT / 2:
+            self.reader, self._level = thread, None
+
+    def pause(self, thread: int) -> None:
+        if self.reader == thread:
+            self.reader = 0
+
+    def read(self, line: Line | None) -> None:
+        """`line` has run since the last call."""
+        started = time.perf_counter()
+        before, level = self._level, self._meter()
+        if before is not None and abs(level - before) >= _LEAST_CHANGE:
+            index = self._count % _CHANGES
+            self._changes[index], self._lines[index] = level - before, line_id(line)
+            self._count += 1
+        self._level = level
+        self._spent += time.perf_counter() - started
+        if self._credit() <= 0:
+            self.reader = 0
+
+    def keeping_line(self) -> Line | None:
+        """The line whose rises no later fall undoes, if one has most of those."""
+        order = [index % _CHANGES for index in range(max(self._count - _CHANGES, 0), self._count)]
+        kept: dict[Line | None, list[int]] = defaultdict(list)
+        for index, nbytes in lasting_rises([self._changes[index] for index in order]).items():
+            kept[line_at(self._lines[order[index]])].append(nbytes)
+        # By the median, since warm-up and the step that is unfinished leave large rises of their own.
+        totals = {line: statistics.median_low(sizes) * len(sizes) for line, sizes in kept.items() if len(sizes) >= 3}
+        best = max(totals, key=totals.__getitem__, default=None)
+        return best if totals and totals[best] >= thresholds.LINE_SHARE * sum(totals.values()) else None
+
+    def _credit(self) -> float:
+        return pacing.LINE_METER_CREDIT + pacing.LINE_METER_SHARE * (time.perf_counter() - self._started) - self._spent
+
+
+def lasting_rises(changes: list[int]) -> dict[int, int]:
+    """What is left of each rise, by index. A fall is taken to undo the recent rises that are closest to it in size."""
+    rises: list[tuple[int, int]] = []  # each with its index
+    for index, change in enumerate(changes):
+        if change > 0:
+            rises.append((index, change))
+        while change <= -_LEAST_CHANGE and rises:
+            ages = range(1, min(len(rises), _SEARCHED) + 1)
+            _, age = min((abs(math.log(rises[-age][1] / -change)) + _AGE_PENALTY * age, age) for age in ages)
+            change += rises[-age][1]  # now what is left of the one or the other
+            rises[-age] = (rises[-age][0], change)
+            if change < _LEAST_CHANGE:
+                del rises[-age]
+    return dict(rises)

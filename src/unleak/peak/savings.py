@@ -1,0 +1,104 @@
+"""What is dead at the peak, and where the peak would be without it."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+
+from unleak.findings import Link
+from unleak.journal import source
+from unleak.peak.causes import Cause, causes
+from unleak.peak.parts import DevicePeak
+from unleak.peak.results import DeadKind, DeadMemory
+from unleak.peak.timeline import Stretch
+from unleak.peak_data import NEVER, Block
+from unleak.thresholds import peak as thresholds
+
+_ORDER = list(DeadKind)
+
+
+class Savings:
+    def __init__(self, peak: DevicePeak) -> None:
+        self._peak, self._timeline = peak, peak.timeline
+        self._causes = sorted(causes(peak.timeline), key=lambda cause: _ORDER.index(cause.kind))
+
+    def findings(self) -> tuple[list[DeadMemory], int]:
+        """Also the saving of all together."""
+        least = thresholds.LEAST_SHARE * self._peak.bytes
+        groups = {group: dead for group, dead in self._groups().items() if sum(b.nbytes for b in dead) >= least}
+        found = sorted(
+            ((self._finding(group, dead), group) for group, dead in groups.items()),
+            key=lambda pair: (-pair[0].saving, -pair[0].bytes),
+        )[: thresholds.MOST_FINDINGS]
+        return [finding for finding, _ in found], self._saving({cause for _, group in found for cause in group})
+
+    def _groups(self) -> dict[frozenset[Cause], list[Block]]:
+        """The dead blocks, by the fewest causes that must all go. A group that another includes is a part of that."""
+        groups = defaultdict(list)
+        for block in self._peak.blocks:
+            needed = self._affecting(block, self._causes)
+            if needed and self._freed(block, needed) <= self._peak.time:
+                for cause in needed[::-1]:
+                    others = [other for other in needed if other is not cause]
+                    needed = others if self._freed(block, others) <= self._peak.time else needed
+                groups[frozenset(needed)].append(block)
+        for group in sorted(groups, key=len):
+            if larger := next((other for other in groups if group < other), None):
+                groups[larger] += groups.pop(group)
+        return groups
+
+    def _affecting(self, block: Block, among: Collection[Cause]) -> list[Cause]:
+        holds = {hold for sighted in self._timeline.sightings.get(block, {}).values() for hold in sighted.holds}
+        return [cause for cause in among if any(cause.ends(block, hold) < NEVER for hold in holds)]
+
+    def _freed(self, block: Block, removed: Collection[Cause]) -> int:
+        """When it would be. A block that a census did not find has a holder that no edit is known to change."""
+        if not removed:
+            return block.freed
+        timeline, latest = self._timeline, block.born
+        for census in timeline.censuses_in(block):
+            sighted = timeline.sightings[block].get(census)
+            for hold in sighted.holds if sighted else ():
+                latest = max(latest, min(timeline.held_until(census, hold), *(c.ends(block, hold) for c in removed)))
+            if not (sighted and sighted.holds):
+                latest = max(latest, timeline.after(census))
+        return min(latest, block.freed)
+
+    def _saving(self, removed: Collection[Cause]) -> int:
+        return max(self._peak.bytes - max(map(operator.add, self._peak.levels, self._changes(removed))), 0)
+
+    def _changes(self, removed: Collection[Cause]) -> list[int]:
+        def stretches() -> Iterator[Stretch]:
+            for block in self._timeline.on(self._peak.device):
+                if own := self._affecting(block, removed):
+                    cost = max(cause.cost(block) for cause in own)
+                    yield Stretch(self._freed(block, own), block.freed, cost - block.nbytes)
+
+        return self._timeline.levels(stretches())
+
+    def _finding(self, group: frozenset[Cause], dead: list[Block]) -> DeadMemory:
+        ordered = sorted(group, key=lambda cause: (_ORDER.index(cause.kind), cause.place))
+        first = ordered[0]
+        return DeadMemory(
+            first.kind,
+            sum(b.nbytes for b in self._peak.blocks if self._freed(b, self._affecting(b, group)) <= self._peak.time),
+            self._saving(group),
+            source.locate(*first.place),
+            first.explanation,
+            " ".join(dict.fromkeys(cause.fix for cause in ordered)),
+            self._chain(first, dead),
+            tuple(change for cause in ordered for change in cause.changes) if all(c.changes for c in group) else (),
+        )
+
+    def _chain(self, cause: Cause, dead: list[Block]) -> tuple[Link, ...]:
+        """To the largest block that the cause holds, from a variable of the user's, as near to the peak as may be."""
+        timeline = self._timeline
+        now = timeline.census_at(self._peak.time)
+        found = (
+            ((block.nbytes, bool(hold.variable.last_use), -abs(census - now), -len(chain)), chain)
+            for block in dead
+            for census, sighted in timeline.sightings[block].items()
+            for hold in sighted.holds
+            if (chain := timeline.censuses[census].chains.get((block.address, hold)))
+            and cause.ends(block, hold) < NEVER
+        )
+        return max(found, key=operator.itemgetter(0), default=(None, ()))[1]

@@ -1,0 +1,47 @@
+"""The report of `unleak peak` for a terminal."""
+
+from collections.abc import Iterator
+from typing import TextIO
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from unleak.peak import wording
+from unleak.peak.results import DeadMemory, Peak, PeakReport
+from unleak.report import terminal, words
+from unleak.report.terminal import Paragraph, plain, prose
+
+
+def print_report(report: PeakReport, stream: TextIO) -> None:
+    console, peak = terminal.console_on(stream), report.peak
+    title = Text(wording.title(report), "bold red" if report.failure else "bold yellow")
+    amount = f" {wording.amount(peak)}{wording.moment(peak)}" if peak else "."
+    headline = plain("unleak: ") + title + plain(f"{amount} {wording.summary(report)}")
+    sections: list[RenderableType] = [Group(*_peak(peak))] if peak else []
+    sections += [Group(*_finding(finding, report, console.options.ascii_only)) for finding in report.findings]
+    stream.write("\n" + terminal.lines(console, terminal.layout(headline, sections, wording.remarks(report))))
+    stream.flush()
+
+
+def _peak(peak: Peak) -> Iterator[RenderableType]:
+    if peak.location:
+        yield plain(words.place(peak.location), "bold") + plain(f"   {peak.location.source}")
+        yield Text()
+    table = Table.grid(padding=(0, 2, 0, 0))
+    table.add_column(overflow="fold")
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(justify="right", no_wrap=True)
+    for row in wording.rows(peak):
+        name = plain(f"  {row.name}", "cyan") if row.is_detail else plain(row.name)
+        table.add_row(name, plain(row.size, "dim" if row.is_detail else ""), plain(row.share))
+    yield table
+
+
+def _finding(finding: DeadMemory, report: PeakReport, ascii_only: bool) -> Iterator[RenderableType]:
+    yield plain(wording.heading(finding, report), "bold yellow")
+    yield plain(words.place(finding.blame), "bold") + plain(f"   {finding.blame.source}")
+    yield Paragraph(prose(finding.explanation))
+    if finding.chain:
+        yield from (Text(), terminal.chain_table(finding.chain, False, ascii_only))
+    yield from (Text(), Paragraph(Text("Fix: ", "bold green") + prose(finding.fix)))

@@ -1,0 +1,1 @@
+"""For any of unleak's processes: the meters, the sockets, and making and waiting for copies."""

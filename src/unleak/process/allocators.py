@@ -1,0 +1,62 @@
+"""Asks whichever allocator serves `malloc` how many bytes it has handed out."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+from unleak.heap.interpreter import libc_function
+
+_MALLOC_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+_PROBE_BYTES, _PROBES = 100_000, 8  # below the size at which glibc maps a block, since freeing that would retune it
+_TRIES = 3  # other threads may free memory meanwhile
+_Size = ctypes.c_size_t
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple((name, _Size) for name in _MALLOC_FIELDS.split())
+
+
+_mallinfo = libc_function("mallinfo2", _MallocInfo)  # glibc 2.33 and later
+_mallctl = libc_function("mallctl", ctypes.c_int, ctypes.c_char_p, *[ctypes.c_void_p] * 3, _Size)
+_property = libc_function("MallocExtension_GetNumericProperty", ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+_malloc, _free = libc_function("malloc", ctypes.c_void_p, _Size), libc_function("free", None, ctypes.c_void_p)
+
+
+def _glibc() -> int:
+    info = _mallinfo()
+    return int(info.uordblks + info.hblkhd)
+
+
+def _jemalloc() -> int:
+    count, length = _Size(), _Size(ctypes.sizeof(_Size))
+    _mallctl(b"thread.tcache.flush", None, None, None, 0)  # what waits there counts as handed out
+    _mallctl(b"epoch", None, None, ctypes.byref(count), length)  # which brings its statistics up to date
+    _mallctl(b"stats.allocated", ctypes.byref(count), ctypes.byref(length), None, 0)
+    return count.value
+
+
+def _tcmalloc() -> int:
+    count = _Size()
+    _property(b"generic.current_allocated_bytes", ctypes.byref(count))
+    return count.value
+
+
+@functools.cache
+def meter() -> Callable[[], int] | None:
+    """The first that passes a test. A preloaded allocator leaves glibc's functions in place, with nothing to count."""
+    candidates = ((_mallctl, _jemalloc), (_property, _tcmalloc), (_mallinfo, _glibc))
+    return next((read for found, read in candidates if found and any(_sees_blocks(read) for _ in range(_TRIES))), None)
+
+
+def holes() -> int:
+    """Bytes that glibc keeps for later, which come and go and have no holder."""
+    return int(_mallinfo().fordblks) if meter() is _glibc else 0
+
+
+def _sees_blocks(read: Callable[[], int]) -> bool:
+    before = read()
+    blocks = [_malloc(_PROBE_BYTES) for _ in range(_PROBES)]
+    gain = read() - before
+    for block in blocks:
+        _free(block)
+    return gain >= _PROBE_BYTES * _PROBES / 2

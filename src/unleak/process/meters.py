@@ -1,0 +1,91 @@
+"""How much memory the process uses, and how much more it could have."""
+
+import functools
+import mmap
+import os
+import re
+import resource
+import sys
+from pathlib import Path
+
+from unleak import frameworks
+from unleak.process import allocators
+from unleak.process.room import Room
+from unleak.process.with_gil import read_counters
+from unleak.protocol import ALLOCATED, RESIDENT
+
+NO_EXACT_METER = "this allocator does not tell how much memory is in use"
+_BLOCK_BYTES = 48  # about the mean
+# Mappings that are memory, and not a file on a disk or a device's window.
+_SHARED = re.compile(
+    rb"^(\w+)-(\w+) r..s \S+ \S+ \d+ +(?:/dev/zero|/dev/shm/|/memfd:|/SYSV|\[anon_shmem)", re.MULTILINE
+)
+
+
+class Meters:
+    """Reading the system's files catches errors, and so could swallow one from a signal handler. The program's
+    threads therefore use the values that `refresh` last read."""
+
+    def __init__(self) -> None:
+        self.devices = frameworks.device_counters()
+        self._allocated = allocators.meter()
+        self.refresh(with_free=True)
+
+    @property
+    def is_exact(self) -> bool:
+        return self._allocated is not None
+
+    def refresh(self, with_free: bool) -> None:
+        self.resident = resident_memory()[0]
+        if with_free:
+            self.free = free_memory()
+
+    def allocated(self) -> int:
+        """Bytes that malloc has handed out. It is exact where resident memory drifts."""
+        return self._allocated() if self._allocated else self.resident
+
+    def in_use(self) -> int:
+        """Allocated bytes on the host and on every device."""
+        return self.allocated() + sum(use.used for use in self.devices.read().values())
+
+    def with_objects(self) -> int:
+        """`in_use` with Python's small objects, which malloc does not see. Counting those takes longer."""
+        return self.in_use() + _BLOCK_BYTES * sys.getallocatedblocks()
+
+
+def readings(in_copy: bool) -> dict[str, int]:
+    """The meters for a snapshot. A copy has not touched the program's files, so only its own pages compare."""
+    found = {ALLOCATED: allocated()} if allocators.meter() else {}
+    if in_copy:
+        resident, shared = resident_memory()
+        found[RESIDENT] = resident - shared - allocators.holes()
+    in_mappings = sum(map(len, shared_mappings()))
+    return {name: reading + in_mappings for name, reading in found.items()}
+
+
+def allocated() -> int:
+    if (read := allocators.meter()) is None:
+        raise OSError(NO_EXACT_METER)
+    return read()
+
+
+def shared_mappings() -> list[range]:
+    maps = Path("/proc/self/maps").read_bytes() if sys.platform == "linux" else b""
+    return [range(int(start, 16), int(end, 16)) for start, end in _SHARED.findall(maps)]
+
+
+def resident_memory() -> tuple[int, int]:
+    """In all, and the part that is files or shared. macOS tells only the peak."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0
+    _, resident, shared, *_ = read_counters("/proc/self/statm").split()
+    return int(resident) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
+
+
+def free_memory() -> int:
+    if sys.platform != "linux":
+        return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE - resident_memory()[0]
+    return _room().free()
+
+
+_room = functools.cache(Room)

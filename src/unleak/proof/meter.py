@@ -1,0 +1,34 @@
+"""Measures all the memory in use: malloc's, Python's own allocator's, shared mappings and the frameworks' pools."""
+
+import ctypes
+import mmap
+import os
+import re
+import sys
+
+from unleak import frameworks
+from unleak.heap.interpreter import libc_function
+from unleak.process import meters
+
+_SMALL_OBJECTS = re.compile(rb"bytes in allocated blocks\s*=\s*([\d,]+)")
+_STDERR = 2
+_advise = libc_function("madvise", ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)  # fails once unmapped
+
+
+class ExactMeter:
+    """For a copy only: it takes over stderr, where alone Python will say what its small objects take."""
+
+    def __init__(self) -> None:
+        self._statistics, sink = os.pipe()
+        os.dup2(sink, _STDERR)
+        self._mappings = meters.shared_mappings()
+
+    def read(self) -> int:
+        in_pools = frameworks.pooled_bytes() + sum(frameworks.device_bytes_in_copy().values())
+        in_mappings = sum(len(span) for span in self._mappings if not _advise(span.start, len(span), mmap.MADV_NORMAL))
+        return self.small_objects() + meters.allocated() + in_pools + in_mappings
+
+    def small_objects(self) -> int:
+        sys._debugmallocstats()
+        small = _SMALL_OBJECTS.search(os.read(self._statistics, 1 << 16))
+        return int(small[1].replace(b",", b"")) if small else 0

@@ -1,0 +1,79 @@
+"""A second copy of the process, made before the walk and so free of its references, in which cuts are tried.
+
+Each trial is a throw-away copy of that one.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import NoReturn
+
+from unleak.process import copies, fork
+from unleak.process.channel import FailedCopy, Stream, stream_pair
+from unleak.process.copies import LostCopy, describe_failure
+from unleak.proof import sandbox
+from unleak.proof.cutter import Cutter
+from unleak.proof.meter import ExactMeter
+from unleak.protocol import Failure, Freed, Trial
+
+NOT_FORKED = "the process could not be forked"
+_TRIAL_SECONDS = 30.0
+
+
+class Trials:
+    """Make it in a copy. `threads` has the innermost frame of each of the program's threads."""
+
+    def __init__(self, threads: dict[int, FrameType], collect: Callable[[], object]) -> None:
+        ours, theirs = stream_pair()
+        self._stream = Stream(ours)
+        with theirs:
+            copy = fork.fork(sibling=False)
+            if copy and copy.pid == 0:
+                _serve(Stream(theirs), threads, collect)
+        self._pid = copy and copy.pid
+
+    def run(self, trial: Trial) -> Sequence[int]:
+        if self._pid is None:
+            raise FailedCopy(NOT_FORKED)
+        self._stream.send(trial)
+        return copies.receive(self._stream, Freed, self._pid, 2 * _TRIAL_SECONDS, may_sleep=True).amounts
+
+    def close(self) -> None:
+        if self._pid:
+            copies.end(self._pid)
+
+
+def _serve(stream: Stream, threads: dict[int, FrameType], collect: Callable[[], object]) -> NoReturn:
+    try:
+        fork.isolate(keep=stream.connection.fileno())
+        while True:
+            trial = stream.receive(Trial)
+            try:
+                stream.send(copies.compute(functools.partial(_with_tracing, trial, threads, collect), _TRIAL_SECONDS))
+            except (LostCopy, FailedCopy) as error:
+                stream.send(Failure(describe_failure(error)))
+    finally:
+        os._exit(0)
+
+
+def _with_tracing(trial: Trial, threads: dict[int, FrameType], collect: Callable[[], object], _: object) -> Freed:
+    """Snapshots are taken inside a trace function, where the sandbox's own would never be called."""
+    sandbox.end_tracing()
+    return sys.call_tracing(_try, (trial, threads, collect))
+
+
+def _try(trial: Trial, threads: dict[int, FrameType], collect: Callable[[], object]) -> Freed:
+    meter = ExactMeter()
+    cutters = [Cutter(cut, threads) for cut in trial.cuts]
+    sandbox.enter()
+    if trial.collects and not trial.counts_garbage:
+        collect()
+    before, freed = meter.read(), []
+    for cutter in cutters:
+        cutter.cut()
+        if trial.collects:
+            collect()
+        freed.append(before - meter.read())
+    return Freed(freed)

@@ -1,0 +1,340 @@
+"""Every message that passes between unleak's processes.
+
+    supervisor -> agent        Settings (at the start), Judged, Crowded, Request, Stop
+    agent -> supervisor        Status, Counted, SnapshotTaken, Fulfilled, Ended
+    supervisor <-> snapshot    Walk, Summary; Explain, Explained; Prove, Proved
+                               Walk, Used (where it was taken as backward began)
+    snapshot <-> proof         Trial, Freed
+    program <-> supervisor     Supervise; Ended, Report (where the program has started the supervisor itself)
+
+A copy of the program may send a Failure in place of any answer.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Generic, NamedTuple, TypeVar
+
+from unleak.findings import Collected, Finding, Holder, Location
+from unleak.heap.shape import Role
+from unleak.heap.skips import SkipCounts
+from unleak.series import Trend
+
+T = TypeVar("T")
+
+NATIVE = 0  # the key of the growth that no site explains
+ALLOCATED, RESIDENT = "allocated", "resident"  # the meters that a summary has
+NATIVE_COMMAND = "unleak native -- python PROGRAM"  # in a fix, where the supervisor puts the real command
+
+
+@dataclass(frozen=True)
+class Settings:
+    descriptor: int = -1  # of the agent's socket
+    loop_file: str = ""  # with `loop_line`, what --loop names
+    loop_line: int = 0
+    collects: bool = False
+    last_step: int = 0  # what --steps asks for
+    address: str = ""  # at which the job's other processes find the supervisor
+    supervisor: int = 0  # its pid
+    is_child: bool = False  # of another watched Python
+    collects_first: bool = False  # an attached agent then waits for `Request.COLLECT` before it watches
+
+
+@dataclass(frozen=True)
+class Supervise:
+    program: int  # its pid
+    accepted: frozenset[str]  # fingerprints
+    announces: bool
+    folder: str = ""  # in which to keep the report up to date
+
+
+@dataclass(frozen=True)
+class Judged:
+    """The oldest snapshot that was waiting has been dealt with."""
+
+    has_growth: bool
+    is_undecided: bool = False  # more snapshots would help
+
+
+@dataclass(frozen=True)
+class Crowded:
+    """The copies take too much memory. The program is to wait for them before it makes another."""
+
+    for_good: bool  # and from now on for each that it makes, so that none sees its pages rewritten
+
+
+class Request(StrEnum):
+    """From `unleak attach`."""
+
+    LIST_HOLDERS = "list-holders"
+    COLLECT = "collect"
+    KEEP_COLLECTING = "keep-collecting"  # for the rest of the program's life
+
+
+@dataclass(frozen=True)
+class Fulfilled:
+    holders: tuple[Holder, ...] = ()
+    collected: Collected | None = None
+    limits: tuple[str, ...] = ()
+
+
+class Stop:
+    """End the program, as --stop-on-leak asks."""
+
+
+class Ended:
+    """The agent will send no more."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Reply(Generic[T]):
+    """From a copy that was made for one question."""
+
+    value: T
+
+
+@dataclass(frozen=True)
+class LoopState:
+    location: Location
+    parent: int | None
+    iterations: int
+    steps_per_pass: int
+    passes: int = 1  # that have begun
+    gaps: int = 0  # iterations are exact between two states that agree in this, and otherwise estimated
+    has_ended: bool = False  # its first pass
+    is_checked: bool = False  # no backward that could have used that pass's graphs went unseen
+    is_call: bool = False  # its iterations are the calls of a function
+    levels: tuple[tuple[int, int], ...] = ()  # (iteration, bytes in use at its end)
+    function: str = ""  # whose calls they are
+    last_line: int = 0
+
+
+class Copied(NamedTuple):
+    """What a forked worker has copied of its parent's memory, by reading the items of one container."""
+
+    name: str
+    kind: str
+    length: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Status:
+    """What the agent knows apart from snapshots. Each replaces the one before."""
+
+    longest_loop: LoopState | None = None
+    is_idle: bool = False  # that loop neither computes nor allocates, so no snapshot was taken of it
+    limits: tuple[str, ...] = ()
+    collected: Collected | None = None
+    has_failed: bool = False  # the rest of the run was not watched
+    largest_holders: tuple[Holder, ...] = ()
+    flat_seconds: int = 0
+    imported_at: float = 0.0  # by the machine's monotonic clock, when the latest import was noticed
+    ended_at: float = math.inf
+    unseen_nodes: int = 0  # that the main thread has recorded since it was first not followed
+    has_marks: bool = False  # the program calls `unleak.step`, so no other loop counts
+    has_reached_last_step: bool = False  # so the program has been asked to end
+    name: str = ""  # of the process
+    work: int = 0  # the most that any loop has done, as in a `Moment`
+    copied: Copied | None = None
+    has_long_step: bool = False  # as an attached agent left, a busy thread had ended too few
+    lacks_snapshots: bool = False  # an attached agent has had to leave out some that were needed
+
+
+@dataclass(frozen=True)
+class Counted:
+    """How far a loop has got since its latest snapshot."""
+
+    nest: int
+    loop: int
+    state: LoopState
+
+
+@dataclass(frozen=True)
+class SnapshotTaken:
+    """Comes with the descriptor of the snapshot's stream."""
+
+    pid: int | None  # None if it is being read in the program's own process
+    nest: int | None  # None if it was taken as backward began
+
+
+@dataclass(frozen=True)
+class Walk:
+    """It is the snapshot's turn."""
+
+    prepares_proofs: bool  # by making an untouched copy first
+    skips: SkipCounts | None = None  # as the nest's first walk chose them. None for that one
+
+
+@dataclass(frozen=True)
+class Moment:
+    """When a snapshot was taken. A nest is an outermost loop together with the loops inside it."""
+
+    nest: int
+    pacer: int  # the loop that had just finished an iteration
+    loops: dict[int, LoopState]
+    closing: bool = False  # the pacer has just ended
+    work: int = 0  # 2 if the nest records graphs, 1 if it only calls models
+    seconds: float = 0.0
+    runs_backward: bool = True
+    in_worker_thread: bool = False
+    free_memory: dict[str, int] = field(default_factory=dict)  # on each device
+    is_well_traced: bool = True  # the window has seen enough whole steps to tell how one leads to the next
+    step_began: int | None = None  # the framework's clock as the pacer's latest iteration did
+    collections: int = 0  # by --collect, so far
+    on_devices: dict[str, int] = field(default_factory=dict)  # bytes in use, by the frameworks' counters
+    is_concurrent: bool = False  # other steps may be under way
+    idle_machine_seconds: float = 0.0  # by which nests are ranked, so that a busy machine gives the same verdict
+
+
+class Witness(NamedTuple):
+    """One part of a graph or one tape, by which to tell whether backward uses what has grown."""
+
+    role: Role
+    number: int
+
+
+@dataclass(frozen=True)
+class Used:
+    witnesses: frozenset[Witness]
+
+
+class Totals(NamedTuple):
+    """One site. `own` and `shown` are its objects' alone; `total` and `buffers` include every site below it."""
+
+    parent: int | None
+    label: str
+    role: Role
+    objects: int
+    length: int
+    shown: int
+    own: int
+    total: int
+    buffers: dict[str, int]
+    witnesses: tuple[Witness, ...] = ()  # a sample of its nodes or tapes
+    is_library_call: bool = False  # it is a root, and has the variables of a library's function
+
+
+@dataclass(frozen=True)
+class Summary:
+    moment: Moment
+    sites: dict[int, Totals]
+    unexplained: dict[str, int] = field(default_factory=dict)  # what each meter shows beyond the sites
+    limits: frozenset[str] = frozenset()
+    is_walked: bool = True  # or else it has only the meters
+    skips: SkipCounts = field(default_factory=dict)
+    uncounted: int | None = None  # all memory in use, on any device, beyond the sites
+
+
+class Gain(NamedTuple):
+    """By how much one site has grown since the growth began."""
+
+    objects: int
+    shown: int
+    own: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Growth:
+    """One place where memory accumulates."""
+
+    key: int  # of the holder's site
+    members: tuple[int, ...]  # the sites that grow there: the holder's own, or those of what it gains
+    loop: int
+    trend: Trend
+    items_per_step: float = 0.0
+    gains: dict[int, Gain] = field(default_factory=dict)  # for the members and every site below them
+    devices: dict[str, int] = field(default_factory=dict)  # bytes per step
+    history: tuple[tuple[int, int], ...] = ()
+    outlives_loop: bool = True  # the loop is outermost, or the growth went on across two passes of it
+    is_orphan: bool = False  # none of the program's roots leads to it
+    rises_within_pass: bool = True  # and not only from one pass of the loop to the next
+    is_temporary: bool = False  # it grew through the loop's first pass, and was then freed
+    witnesses: tuple[Witness, ...] = ()
+    gained_orphans: dict[int, int] = field(default_factory=dict)  # beside what only the meters show: objects, by site
+
+
+@dataclass(frozen=True)
+class Explain:
+    growths: Sequence[Growth]
+    wants_notes: bool
+    uncounted: Sequence[tuple[Moment, int]] = ()  # from the nest's summaries
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A finding that still lacks its rate, which later snapshots keep refining."""
+
+    finding: Finding
+    growing_link: int | None = None
+    unit: str = "item"  # of what that link gains
+    has_siblings: bool = False  # other holders on its path, whose gains count with its own
+    room: int | None = None  # how many items the holder takes before it drops old ones
+    hides_memory: bool = False  # what only the meters show is probably its
+    absorbs_orphans: bool = False  # and so is all that piles up outside the program's reach
+    is_state: bool = False  # data that each step replaces with more, to work on: not a store that only fills
+    is_librarys_garbage: bool = False  # cycles of a library's objects alone, which the collector frees
+    awaits_backward: bool = False  # the program has a line that runs backward, and has not come to it yet
+    is_global: bool = False  # its root is a global variable
+    real_share: float = 1.0  # of the growth. The rest is old memory that the walk had skipped, or has replaced such
+
+
+@dataclass(frozen=True)
+class Explained:
+    drafts: Sequence[Draft | Failure | None]  # for each growth. None if its place is empty just now
+    notes: Sequence[Finding]
+    not_static: Collection[int] = ()  # the keys of sites at which nothing is to be skipped any more
+
+
+@dataclass(frozen=True)
+class Prove:
+    growths: Sequence[Growth]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Objects are given by id, and must be older than the copy in which the cut is made."""
+
+    dropped: tuple[int, ...] = ()  # containers are emptied, and anything else loses every reference to it
+    holders: tuple[int, ...] = ()  # of the dropped ones, since the collector does not list them all
+    broken: tuple[int, ...] = ()  # members of cycles, which let go of what they refer to
+    call: str = ""  # a function without arguments, with its module, that empties what Python cannot see into
+    removed: tuple[int, ...] = ()  # from `holders` alone
+    shortened: tuple[tuple[int, int], ...] = ()  # containers, each with the number of items that it keeps
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The cuts are made one after the other. With `collects`, Python's collector runs after each."""
+
+    cuts: Sequence[Cut]
+    collects: bool = False
+    counts_garbage: bool = False  # what the collector could have freed without any cut
+
+
+@dataclass(frozen=True)
+class Freed:
+    amounts: Sequence[int]  # the bytes so far, after each cut
+
+
+@dataclass(frozen=True)
+class Proof:
+    action: str  # what was done, as the subject of a sentence
+    freed: int
+    expected: int
+    other_holders: tuple[Holder, ...] = ()
+    freed_with_others: int = 0
+    hidden_holder: Holder | None = None  # found by the experiment alone
+    diagnosis: Finding | None = None  # to replace the finding's own, where such a holder is a library's
+
+
+@dataclass(frozen=True)
+class Proved:
+    proofs: Sequence[Proof | Failure | None]  # for each growth. None if there is nothing to cut

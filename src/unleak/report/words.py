@@ -1,0 +1,251 @@
+"""Numbers and places, in the words that every renderer uses."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from unleak.findings import Finding, Frame, Holder, Kind, Link, Location, Loop, Report, Verdict
+from unleak.report import process_names
+from unleak.sizes import size
+from unleak.thresholds.diagnosis import LEAST_DATA_RATE
+
+_SEE_PEAK = "A single step may need too much. `unleak peak` shows what fills it, and what need not be there."
+OUT_OF_MEMORY = "The largest holders when memory ran out:"
+HOLDERS_NOW = "The largest holders now:"
+
+
+def place(location: Location) -> str:
+    """Relative to the working directory or the installed package, or else just the file's name."""
+    file = location.file.rpartition("-packages" + os.sep)[2]
+    if os.path.basename(os.path.dirname(file)).startswith("ipykernel_"):  # where a notebook pretends its cells are
+        file = "<cell>"
+    elif os.path.isabs(file):
+        relative = os.path.relpath(file)
+        file = os.path.basename(file) if relative.startswith(os.pardir) else relative
+    return f"{file}:{location.line}"
+
+
+def printable(text: str) -> str:
+    """The program's text must not be able to move the cursor or change the terminal."""
+    return "".join(
+        " " if char == "\t" else "?" if unicodedata.category(char) in ("Cc", "Cs") else char for char in text
+    )
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{_rounded(seconds / length)} {unit}"
+    return f"{_rounded(seconds)} s"
+
+
+def _rounded(number: float, digits: int = 2) -> str:
+    return f"{float(f'{number:.{digits}g}'):,.12g}"
+
+
+def _per_second(measured: Finding | Report) -> str:
+    text = f"{size(measured.bytes_per_second)} per second"
+    count = _rounded(measured.allocations_per_second, 3)
+    return f"{text}, in {count} allocation{'' if count == '1' else 's'} per second" if count != "0" else text
+
+
+def function(frame: Frame) -> str:
+    if frame.function:
+        return frame.function
+    return f"code in {frame.module or 'no module'}" if frame.offset is None else f"{frame.module}+{frame.offset:#x}"
+
+
+def calls(stack: Sequence[Frame]) -> list[tuple[str, str, str]]:
+    """A preposition, a function and a place for each. Without a line, the place is the module, where that changes."""
+    rows = []
+    for index, frame in enumerate(stack):
+        is_new = frame.function and (index == 0 or frame.module != stack[index - 1].module)
+        where = place(frame.location) if frame.location else frame.module if is_new else ""
+        rows.append(("from" if index else "in", function(frame), where))
+    return rows
+
+
+def rate(finding: Finding) -> str:
+    if finding.bytes_per_second:
+        return _per_second(finding)
+    text = f"{size(finding.bytes_per_step)} {per_step(finding.loop)}"
+    if set(finding.devices) - {"cpu"}:
+        text += f" ({', '.join(f'{size(nbytes)} on {device}' for device, nbytes in finding.devices.items())})"
+    return text
+
+
+def per_step(loop: Loop | None) -> str:
+    return f"per call of `{loop.function}`" if loop and loop.function else "per step"
+
+
+def pace(finding: Finding, report: Report) -> str:
+    """The rate, with its loop where that is not the report's. A note may have none."""
+    loop = f" ({loop_place(finding.loop)})" if finding.loop and finding.loop != report.loop else ""
+    return rate(finding) + loop if finding.bytes_per_step or finding.bytes_per_second else ""
+
+
+def pace_beside(finding: Finding, report: Report, gravest: Finding) -> str:
+    """One report's row under a finding that several share."""
+    severity = "" if finding.severity is gravest.severity else finding.severity.value
+    return ", ".join(filter(None, (pace(finding, report), severity)))
+
+
+def holder(finding: Finding) -> str:
+    """The variable at the head of the chain, or the reference that closes the cycle, or the function that allocates."""
+    if finding.timeline:
+        return function(finding.stack[0]) if finding.stack else "Python code"
+    if not finding.chain:
+        return finding.library or ("native code" if finding.kind is Kind.NATIVE_GROWTH else "an unknown holder")
+    first = finding.chain[0]
+    if finding.cycle:
+        # Without its shape, which may differ from rank to rank.
+        start = first.object.partition("[")[0]
+        return " ".join(("cycle through", start, *(link.via for link in finding.chain[1:2])))
+    return first.via or first.object
+
+
+def explanation(finding: Finding) -> str:
+    """With a subject, where there is no blamed line to be one."""
+    if not (finding.blame or finding.stack) and finding.explanation[:1].islower():
+        return f"A line that unleak did not see {finding.explanation}"
+    return finding.explanation
+
+
+def verdict(report: Report) -> str:
+    return report.verdict.upper() if report.verdict in (Verdict.LEAK, Verdict.GROWTH) else report.verdict.value
+
+
+def tally(reports: Collection[Report]) -> str:
+    counts = Counter(report.verdict for report in reports)
+    return f"{len(reports)} reports ({', '.join(f'{counts[each]} {each}' for each in Verdict if counts[each])})"
+
+
+def headings(reports: Collection[Report]) -> list[str]:
+    """The columns of figures in a table of reports: those for steps, those for seconds, or both."""
+    columns = {report.seconds is not None: list(_own_figures(report)) for report in reports}
+    return [heading for is_native in sorted(columns) for heading in columns[is_native]]
+
+
+def figures(report: Report, columns: list[str]) -> list[str]:
+    own = _own_figures(report)
+    return [own.get(heading) or "-" for heading in columns]
+
+
+def _own_figures(report: Report) -> dict[str, str]:
+    if report.seconds is None:
+        nbytes = report.bytes_per_step
+        return {"Per step": size(nbytes) if nbytes else "", "Steps": steps(report.loop) if report.loop else ""}
+    return {
+        "Per second": size(report.bytes_per_second) if report.bytes_per_second else "",
+        "Allocations/s": _rounded(report.allocations_per_second, 3) if report.bytes_per_second else "",
+        "Time": duration(report.seconds),
+    }
+
+
+def headline(report: Report) -> str:
+    """What follows the verdict on the first line."""
+    if report.verdict is Verdict.INCONCLUSIVE:
+        return f". {report.reason}"
+    if report.seconds is not None:
+        return _native_headline(report, report.seconds)
+    where = f" ({loop_place(report.loop)})" if report.loop else ""
+    if report.loop and report.loop.function and report.verdict is not Verdict.CLEAN:
+        where = f" ({place(report.loop.location)})"
+    if report.verdict is Verdict.CLEAN:
+        return _clean_headline(report, where)
+    text = f", {size(report.bytes_per_step)} {per_step(report.loop)}{where}."
+    if report.steps_left is not None:
+        memory = "memory" if report.runs_out_on == "cpu" else f"the memory of {report.runs_out_on}"
+        time = "" if report.seconds_left is None else f" ({duration(report.seconds_left)})"
+        text += f" At this rate {memory} runs out in about {_rounded(report.steps_left)} steps{time}."
+    return text
+
+
+def loop_place(loop: Loop) -> str:
+    name = f"`{loop.function}`" if loop.function else "the function"
+    return f"{f'calls of {name}' if loop.is_call else 'loop'} at {place(loop.location)}"
+
+
+def steps(loop: Loop) -> str:
+    return f"about {_rounded(loop.steps, 3)}" if loop.is_estimated else f"{loop.steps:,}"
+
+
+def _clean_headline(report: Report, where: str) -> str:
+    seen = f"{steps(report.loop)} steps{where}" if report.loop else "the run"
+    rest = f", and memory stayed flat for another {duration(report.flat_seconds)}" if report.flat_seconds else ""
+    watched = next(iter(report.watched), None)
+    if watched is None or watched.bound is None:
+        return f". Nothing grew steadily in {seen}{rest}."
+    if watched.bytes_per_step >= LEAST_DATA_RATE:
+        return f". Nothing leaks in {seen}{rest}. Memory grew, but only as the program needs or up to a bound."
+    return f". Growth is under {size(watched.bound)} per step over {seen}{rest}."
+
+
+def evidence(report: Report) -> list[list[str]]:
+    """The table that a verdict without findings rests on, with its headings first. The sizes are those in use."""
+    if report.verdict not in (Verdict.CLEAN, Verdict.INCONCLUSIVE) or not report.watched:
+        return []
+    rows = [["Loop", "Steps", "Start", "Peak", "End", "Bound"]]
+    for watched in report.watched:
+        levels = [level for _, level in watched.history]
+        sizes = [size(level) for level in (levels[0], max(levels), levels[-1])] if levels else ["-"] * 3
+        bound = "-" if watched.bound is None else size(watched.bound)
+        rows.append([place(watched.loop.location), steps(watched.loop), *sizes, bound])
+    return rows
+
+
+def _native_headline(report: Report, seconds: float) -> str:
+    if report.verdict is Verdict.CLEAN:
+        most = report.most_bytes_per_second
+        bound = f" No call stack gains over {size(most)} per second." if most else ""
+        return f". Nothing grew steadily in {duration(seconds)}.{bound}"
+    text = f", {_per_second(report)}."
+    if report.seconds_left is not None:
+        text += f" At this rate memory runs out in about {duration(report.seconds_left)}."
+    return text
+
+
+def details(link: Link) -> str:
+    made_at = link.made_at and f"made at {place(link.made_at)}"
+    return ", ".join(filter(None, (link.remark, size(link.bytes) if link.bytes else "", made_at)))
+
+
+def held(finding: Finding) -> str:
+    amount = size(finding.held_bytes or 0)
+    return f"at least {amount}, which came while unleak watched." if finding.held_is_partial else f"{amount}."
+
+
+def holder_lists(report: Report) -> list[tuple[str, Sequence[Holder]]]:
+    """Each with its heading."""
+    lists = (OUT_OF_MEMORY, report.largest_holders), (HOLDERS_NOW, report.holders_now)
+    return [(heading, holders) for heading, holders in lists if holders]
+
+
+def also_held(holder: Holder) -> str:
+    also = f"keeps the same memory in `{holder.name}`" if holder.blame else f"`{holder.name}` keeps the same memory"
+    return f"{also}. Change both, since one alone would not help."
+
+
+def contents(holder: Holder) -> str:
+    """What a holder is, what takes up most of it, and where."""
+    first, last = holder.chain[0], holder.chain[-1]
+    text = ", ".join(filter(None, (first.object, first.remark)))
+    if len(holder.chain) > 1 and not holder.cycle:
+        text += f". Largest part: {last.via} {last.object}" if last.bytes else f". It keeps {last.object}"
+    if set(holder.devices) - {"cpu"}:
+        text += ". " + ", ".join(f"{size(nbytes)} on {device}" for device, nbytes in holder.devices.items())
+    return f"{text}. {holder.hint}".rstrip()
+
+
+def remarks(report: Report) -> list[str]:
+    """What closes the report."""
+    collected, freed = report.collected, ""
+    if collected and collected.runs:
+        freed = f"--collect freed {size(collected.bytes)} in {collected.cycles:,} hidden cycles"
+        freed += f" ({collected.runs:,} collection{'s' if collected.runs > 1 else ''})."
+    elif collected and report.verdict is not Verdict.INCONCLUSIVE:  # or it may not have been watching
+        freed = "--collect had nothing to do: memory never grew by enough."
+    has_no_leak = report.verdict in (Verdict.CLEAN, Verdict.INCONCLUSIVE)
+    peak = _SEE_PEAK if report.largest_holders and has_no_leak else ""
+    return [remark for remark in (process_names.summary(report), freed, *report.limits, report.ending, peak) if remark]

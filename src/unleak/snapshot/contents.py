@@ -1,0 +1,176 @@
+"""One look at the heap, and the summary of it that is compared with the others."""
+
+import functools
+import gc
+import heapq
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Iterable
+
+from unleak.frameworks import AUTHORS, Readers, pooled_bytes
+from unleak.heap.libraries import LibraryIndex
+from unleak.heap.missed import missed_root
+from unleak.heap.orphans import Orphans
+from unleak.heap.roots import Root, library_namespaces, library_root
+from unleak.heap.shape import HOST
+from unleak.heap.sites import Skipped
+from unleak.heap.skips import SkipCounts, Skips
+from unleak.heap.walk import Heap
+from unleak.protocol import ALLOCATED, Moment, Summary, Totals
+from unleak.snapshot.backward import witnesses
+from unleak.thresholds import growth as thresholds
+
+_MOST_SITES = 20_000
+_MOST_ORPHANS = 20_000
+_PROBES = 8
+
+
+class Snapshot:
+    """The program's heap: what its roots reach, and the young objects that they do not."""
+
+    def __init__(
+        self, readers: Readers, young: list[object], roots: Iterable[list[Root]], skips: Skips | None = None
+    ) -> None:
+        self._readers = readers
+        self.heap = readers.new_heap()
+        self.heap.skips = skips or Skips({})
+        readers.meet(young)
+        self.heap.meet(young)
+        self._roots = [*roots, readers.roots()]
+        self._young = young
+        self.heap.walk(self._roots)
+        self.skips: SkipCounts = self.heap.skips.counts
+        self._may_sample = self.heap.skips.may_sample
+        self.heap.skips = Skips({})  # orphans come and go, so none of their containers is static
+        self._programs_own = self.heap.mark()
+        orphans = [obj for obj in young if obj not in self.heap]
+        self.orphans = Orphans(self.heap, self._without_libraries_own(self._without_skipped(orphans)))
+        self.heap.walk([root] for root in self.orphans.roots())
+
+    @functools.cached_property
+    def libraries(self) -> LibraryIndex:
+        walked = self.heap.ids_until(self._programs_own) | {id(sys.modules)}
+        return LibraryIndex(library_namespaces(AUTHORS), walked)
+
+    @functools.cached_property
+    def in_full(self) -> Heap:
+        """All that the program's roots reach, with nothing skipped."""
+        return self.in_full_without([])
+
+    @functools.cached_property
+    def _young_ids(self) -> set[int]:
+        return set(map(id, self._young))
+
+    def is_young(self, obj: object) -> bool:
+        return id(obj) in self._young_ids
+
+    def has_young_items(self) -> bool:
+        """Whether the young objects are largely items that the walk has passed over."""
+        return bool(self._with_young_items())
+
+    def _with_young_items(self) -> list[Skipped]:
+        return [skipped for skipped in self.heap.skipped.values() if any(map(self.is_young, self._last_items(skipped)))]
+
+    def _last_items(self, skipped: Skipped) -> list[object]:
+        edges = self.heap.shape(skipped.container).edges_after(skipped.container, max(skipped.items - _PROBES, 0))
+        return [item for _, item in itertools.islice(edges, min(_PROBES, skipped.items))]
+
+    def _without_skipped(self, orphans: list[object]) -> list[object]:
+        """A large container may be made anew at each step, or a collection may move its items among the young.
+
+        Sorting them would take many seconds. What they gain still shows, on the meters.
+        """
+        if len(orphans) < _MOST_ORPHANS or not (holders := self._with_young_items()):
+            return orphans
+        left, level = set(map(id, orphans)), [skipped.container for skipped in holders]
+        while level:
+            level = [obj for obj in gc.get_referents(*level) if id(obj) in left]
+            left.difference_update(map(id, level))
+        return [obj for obj in orphans if id(obj) in left]
+
+    def _without_libraries_own(self, orphans: list[object]) -> list[object]:
+        """A full collection can shuffle most of the libraries' old objects in among the young ones.
+
+        Sorting those would take many seconds. What a library holds of the program's still shows, by its arrays.
+        """
+        if len(orphans) < _MOST_ORPHANS:
+            return orphans
+        reached = self.libraries.ids
+        classes = {id(cls): cls for cls in map(type, orphans)}
+        known = {key for key, cls in classes.items() if self._readers.shape(cls)}
+        return [obj for obj in orphans if id(obj) not in reached or id(type(obj)) in known]
+
+    def without(self, objects: list[object]) -> Heap:
+        """What the program's roots would reach if these held nothing."""
+        return self._walk_again(objects, Skips(self.skips, self._may_sample))
+
+    def in_full_without(self, objects: list[object]) -> Heap:
+        return self._walk_again(objects, Skips({}))
+
+    def _walk_again(self, objects: list[object], skips: Skips) -> Heap:
+        heap = self._readers.new_heap()
+        heap.skips = skips
+        heap.meet(self._young)
+        heap.leave_out(objects)
+        heap.walk(self._roots)
+        return heap
+
+    def from_library(self, obj: object) -> Heap | None:
+        """A walk from the library that holds `obj`, or else from the object in C's hands that does, if there is one."""
+        namespace = self.libraries.namespace_holding(obj)
+        root = missed_root(self.heap, obj, self._young_ids) if namespace is None else library_root(namespace)
+        if root is None:
+            return None
+        for enter_libraries in (False, True):
+            heap = self._readers.new_heap()
+            heap.enter_libraries = enter_libraries
+            heap.walk([[root]])
+            if obj in heap:
+                return heap
+        return None
+
+    def summary(self, moment: Moment, meters: dict[str, int], small_objects: int | None) -> Summary:
+        """`small_objects` is what Python's own allocator had in use, if that could be read."""
+        sites = site_totals(self.heap)
+        roots = [site for site in sites.values() if site.parent is None]
+        on_host = sum(site.total - sum(n for device, n in site.buffers.items() if device != HOST) for site in roots)
+        large = [pair for pair in sites.items() if pair[1].total >= thresholds.SMALLEST_SITE]
+        # A parent is never smaller than its child, and comes first among equals, so no kept site loses its parent.
+        largest = heapq.nlargest(_MOST_SITES, large, key=lambda pair: pair[1].total)
+        unexplained = {name: reading - on_host for name, reading in meters.items()}
+        for device, used in moment.on_devices.items():
+            unexplained[device] = used - sum(site.buffers.get(device, 0) for site in roots)
+        uncounted = None
+        if small_objects is not None:
+            on_devices = sum(site.total for site in roots) - on_host
+            uncounted = (
+                unexplained[ALLOCATED] + small_objects + pooled_bytes() + sum(moment.on_devices.values()) - on_devices
+            )
+            if self.skips:  # or the small objects that skipped items gain would show nowhere
+                unexplained[ALLOCATED] += small_objects
+        limits = frozenset(self._readers.limits)
+        return Summary(moment, dict(largest), unexplained, limits, skips=self.skips, uncounted=uncounted)
+
+
+def site_totals(heap: Heap) -> dict[int, Totals]:
+    """Every site with its retained bytes, parents first."""
+    below: Counter[int] = Counter()
+    buffers_below: dict[int, Counter[str]] = {}
+    totals = []
+    for site in reversed(heap.sites.values()):
+        own_buffers = {device: round(nbytes * site.scale) for device, nbytes in site.buffers.items()}
+        own = round(site.overhead * site.scale * site.item_scale) + sum(own_buffers.values())
+        buffers = buffers_below.pop(site.key, None) or Counter()
+        buffers.update(own_buffers)
+        parent = site.parent and site.parent.key
+        total = own + below[site.key]
+        if parent is not None:
+            below[parent] += total
+            if buffers:
+                buffers_below.setdefault(parent, Counter()).update(buffers)
+        counts = [round(count * site.scale) for count in (len(site.objects), site.length, site.shown)]
+        sizes = (counts[0], counts[1], counts[2], own, total, dict(buffers))
+        is_library_call = parent is None and site.root.frame is not None and site.root.library is not None
+        totals.append((site.key, Totals(parent, site.label, site.role, *sizes, witnesses(heap, site), is_library_call)))
+    return dict(reversed(totals))

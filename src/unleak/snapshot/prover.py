@@ -1,0 +1,320 @@
+"""Tests a diagnosis: chooses what to cut, has it cut in another copy of the process, and reads the result."""
+
+import bisect
+import functools
+import gc
+import itertools
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from unleak.findings import Finding, Holder, Kind, Link, Severity
+from unleak.frameworks import device_bytes_in_copy
+from unleak.frameworks.known import HIDDEN_CACHES
+from unleak.heap import passive
+from unleak.heap.roots import Anchor, Root
+from unleak.heap.shape import HOST, INTERNAL, Role, Shape
+from unleak.heap.sites import Reference, Site
+from unleak.heap.walk import Heap
+from unleak.heap.young import Marker
+from unleak.process import allocators
+from unleak.process.meters import NO_EXACT_METER
+from unleak.protocol import NATIVE, Cut, Failure, Growth, Proof, Trial
+from unleak.snapshot.chains import Chains, payload
+from unleak.snapshot.contents import Snapshot, site_totals
+from unleak.snapshot.explain import Basis, Explainer
+from unleak.snapshot.samples import Sample
+from unleak.thresholds import diagnosis as thresholds
+
+_MOST_TARGETS = 200
+_MOST_THREADS = 60
+_MOST_WALKS = 6
+_MOST_CANDIDATES = 40
+_SECONDS = 20.0
+
+
+class Prover:
+    def __init__(
+        self, snapshot: Snapshot, explainer: Explainer, since_copy: Marker, run: Callable[[Trial], Sequence[int]]
+    ) -> None:
+        """`run` gives the bytes freed so far after each cut, in a copy that lacks all that came `since_copy`."""
+        self._snapshot = snapshot
+        self._explainer = explainer
+        self._since_copy = since_copy
+        self._run = run
+        self._deadline = time.monotonic() + _SECONDS
+        self._made: set[int] = set()  # the tracked objects that walks have made
+
+    def _note_what_walks_made(self) -> None:
+        self._made = set(map(id, self._since_copy.younger(alone=True)))
+
+    def prove(self, growth: Growth) -> Proof | Failure | None:
+        """A proof that cannot be measured is absent, and never negative."""
+        if allocators.meter() is None:
+            return Failure(NO_EXACT_METER)
+        devices = [device for device, rate in growth.devices.items() if rate and device != HOST]
+        unmeasured = Failure(f"a copy of the process cannot free or count this memory on {' and '.join(devices)}")
+        if devices and not set(devices) <= device_bytes_in_copy().keys():
+            return unmeasured
+        proof = self._prove(growth)
+        # Some blocks of a device are freed only once the driver says that its streams have passed them.
+        is_negative = proof and max(proof.freed, proof.freed_with_others) < thresholds.DISPROVED_SHARE * proof.expected
+        return unmeasured if devices and is_negative else proof
+
+    def _prove(self, growth: Growth) -> Proof | None:
+        basis, expected = self._explainer.basis(growth), growth.history[-1][1]
+        self._note_what_walks_made()
+        if basis.cycles:
+            return self._cycles(basis, expected)
+        if basis.emptied_by:
+            return self._call(basis.emptied_by, expected)
+        if basis.frames:
+            return self._frames(basis.frames, growth, expected)
+        if basis.sample and basis.gained:
+            return self._gained(basis.sample, basis.gained, expected)
+        if basis.sample and (basis.sample.root.anchor is not Anchor.ELSEWHERE or len(basis.sample.route) > 1):
+            return self._held(basis.sample, growth, expected)
+        if basis.is_known:
+            return None
+        gain = round(growth.trend.gain)
+        if growth.key != NATIVE:
+            return self._hidden_cache(expected) or self._hidden_holder(gain)
+        return self._hidden_cache(gain) or self._library_holder(growth, gain) or self._hidden_holder(gain)
+
+    def _call(self, function: str, expected: int) -> Proof:
+        (freed,) = self._run(Trial([Cut(call=function)], collects=True))
+        return Proof(f"Calling `{function}()`", freed, expected)
+
+    def _frames(self, site: Site, growth: Growth, expected: int) -> Proof:
+        """The latest threads' variables that have grown, in all their frames."""
+        heap = self._snapshot.heap
+        roots = [
+            root for top in heap.sites.values() if top.parent is None for root in top.objects if type(root) is Root
+        ]
+        threads = list(dict.fromkeys(root.innermost for root in site.objects if type(root) is Root))
+        chosen = threads[-_MOST_THREADS:]
+        grown = {id(obj) for key in growth.gains if key in heap.sites for obj in heap.sites[key].objects}
+        variables = (value for root in roots if root.innermost in chosen for _, value in root.edges)
+        ids = tuple({id(value) for value in variables if id(value) in grown and self._is_older(heap, value)})
+        (freed,) = self._run(Trial([Cut(ids, broken=ids)], collects=True))  # C holds a thread's own object
+        which = "those frames" if chosen == threads else f"{len(chosen)} of those threads"
+        return Proof(f"Dropping the variables of {which}", freed, expected * len(chosen) // len(threads))
+
+    def _cycles(self, basis: Basis, expected: int) -> Proof:
+        if basis.closing is None:
+            (freed,) = self._run(Trial([Cut()], collects=True, counts_garbage=True))
+            return Proof("Running `gc.collect()`", freed, expected)
+        closing = basis.closing
+        references = [ref for entry in basis.cycles for ref in self._snapshot.orphans.references_within(entry)]
+        older = [s for s in references if gc.is_tracked(s.source) and id(s.source) not in self._made]
+        blamed = {id(s.source) for s in older if s.label == closing.label and type(s.source) is type(closing.source)}
+        (freed,) = self._run(Trial([Cut(broken=tuple(blamed))], collects=True)) if blamed else [0]
+        if freed >= thresholds.PROVED_SHARE * expected:
+            return Proof("Cutting that reference in each cycle", freed, expected)
+        members = self._snapshot.orphans.in_cycles_from(basis.cycles)
+        broken = tuple(id(obj) for obj in members if gc.is_tracked(obj) and id(obj) not in self._made)
+        (freed,) = self._run(Trial([Cut(broken=broken)], collects=True))
+        return Proof("Breaking these cycles", freed, expected)
+
+    def _gained(self, sample: Sample, gained: Sequence[object], expected: int) -> Proof:
+        """Emptying their holders would free static data too."""
+        heap = sample.heap
+        older = [obj for obj in gained if self._is_older(heap, obj) and self._is_older(heap, heap.holder(obj))]
+        cut = Cut(removed=tuple(map(id, older)), holders=tuple({id(heap.holder(obj)) for obj in older}))
+        (freed,) = self._run(Trial([cut]))
+        if freed < thresholds.PROVED_SHARE * expected:
+            (freed,) = self._run(Trial([cut], collects=True))
+        large = next((i for i, ref in enumerate(sample.route) if id(ref.target) in self._snapshot.heap.skipped), None)
+        name = Chains(heap).expression(sample.route if large is None else sample.route[: large + 1])
+        return Proof(f"Removing what `{name}` has gained", freed, expected)
+
+    def _held(self, sample: Sample, growth: Growth, expected: int) -> Proof | None:
+        heap = sample.heap
+        tape = sample.first(Role.TAPE, sample.route)  # its parts hold the same arrays, and are no separate holders
+        whole = (sample if tape is None else sample.held_by(tape)).route
+        route = self._older_part(heap, whole)
+        if not route:
+            return None
+        is_cut_short = len(route) < len(whole)  # as at a parameter, whose gradient shares its graph with the others'
+        is_in_tuple = type(route[-1].source) is tuple and heap.shape(route[-1].target).role is Role.ARRAY
+        if is_in_tuple:  # such as an LSTM's state
+            route = route[:-1]
+            if len(route) == 1 and sample.root.anchor is Anchor.ELSEWHERE:  # the arguments of a call from C
+                return None
+        target = route[-1].target
+        site = _site_of(heap, target)
+        targets = site.objects if site and (is_cut_short or site.key == growth.key) else [target]
+        name = Chains(heap).expression(route)
+        first = self._cut(heap, targets)
+        (freed,) = self._run(Trial([first]))
+        action = f"{'Emptying' if _can_be_emptied(heap, target) else 'Dropping'} `{name}`"
+        if first.shortened:
+            action = f"Removing what `{name}` has gained"
+        proof = Proof(f"{action} and its like" if is_cut_short and len(targets) > 1 else action, freed, expected)
+        if freed >= thresholds.PROVED_SHARE * expected:
+            return proof
+        found = list(self._other_holders(growth, targets, expected))
+        others = [(cut, holder) for cut, holder in found if holder and not _is_part(name, holder.name)]
+        passing = [cut for cut, holder in found if not holder or _is_part(name, holder.name)]
+        amounts = self._run(Trial([_joined([first, *passing]), *(cut for cut, _ in others)], collects=True))
+        if passing and amounts[0] > freed + thresholds.LATEST_STEP_SHARE * expected:
+            proof = replace(proof, action=f"{proof.action} and the latest step's other results")
+        proof = replace(proof, freed=max(freed, amounts[0]))
+        if amounts[-1] - proof.freed < (1 - thresholds.PROVED_SHARE) * expected:
+            return proof
+        return replace(proof, other_holders=tuple(holder for _, holder in others), freed_with_others=amounts[-1])
+
+    def _other_holders(
+        self, growth: Growth, targets: list[object], expected: int
+    ) -> Iterator[tuple[Cut, Holder | None]]:
+        """What else reaches the same memory. Those that the next step overwrites come without a `Holder`."""
+        first = self._snapshot.heap
+        kept = [obj for key in growth.gains if key in first.sites for obj in first.sites[key].objects]
+        weights = {id(obj): payload(first, obj) or first.shape(obj).size(obj) for obj in kept}
+        blocked = list(targets)
+        for _ in range(_MOST_WALKS):
+            if time.monotonic() > self._deadline:
+                return
+            heap = self._snapshot.without(blocked)
+            self._note_what_walks_made()
+            shares: Counter[Site] = Counter()
+            for site in heap.sites.values():
+                if weight := sum(weights.get(id(obj), 0) for obj in site.objects):
+                    shares[_holding_site(site)] += weight
+            least = thresholds.OTHER_HOLDER_SHARE * expected
+            holding = [site for site, weight in shares.items() if weight >= least and site.parent]
+            if not holding:
+                return
+            for site in holding:
+                blocked += site.objects
+                if route := self._older_part(heap, heap.route(site.objects[-1])):
+                    older = _site_of(heap, route[-1].target) or site
+                    yield self._cut(heap, older.objects), self._holder(heap, site, route, weights)
+
+    def _holder(self, heap: Heap, site: Site, route: list[Reference], weights: dict[int, int]) -> Holder | None:
+        blamer, obj = self._explainer.blamer(heap), route[-1].target
+        below: list[Reference] = []
+        items = [Reference(obj, *edge) for edge in heap.edges(obj) if heap.holder(edge[1]) is obj]
+        if site.role is Role.ARRAY or (items and all(self._explainer.is_of_latest_step(item.target) for item in items)):
+            blame = blamer.for_update(route) if blamer.feeds_itself(route) else None
+            if blame is None:
+                return None
+        else:
+            if len(items) < 3:
+                return None
+            below = [next((item for item in reversed(items) if id(item.target) in weights), items[-1])]
+            blame = blamer.for_growth(route, below)
+        chains = Chains(heap, blamer.made_at)
+        links, _ = chains.from_root(route, below)
+        return Holder(chains.expression(route), tuple(links), blame=blame and blame.location)
+
+    def _hidden_cache(self, expected: int) -> Proof | None:
+        blamer = self._explainer.blamer(self._snapshot.heap)
+        for cache in (cache for cache in HIDDEN_CACHES if cache.library in sys.modules):
+            proof = self._call(cache.emptied_by, expected)
+            if proof.freed >= thresholds.HIDDEN_HOLDER_SHARE * expected:
+                blame, chain = blamer.for_function(cache.turned_on_by), (Link("<native>", cache.holder),)
+                found = Finding(Severity.LEAK, Kind.UNBOUNDED_CACHE, cache.explanation, cache.fix, chain=chain)
+                found = replace(found, blame=blame and blame.location, library=cache.library, known_leak=cache.name)
+                return replace(proof, diagnosis=replace(found, edits=cache.edits))
+        return None
+
+    def _library_holder(self, growth: Growth, expected: int) -> Proof | None:
+        for sample, finding in self._explainer.library_holders(growth):
+            self._note_what_walks_made()
+            (freed,) = self._run(Trial([self._cut(sample.heap, [sample.route[-1].target])], collects=True))
+            if freed >= thresholds.HIDDEN_HOLDER_SHARE * expected:
+                name = Chains(sample.heap).expression(sample.route)
+                return Proof(f"Emptying `{name}`", freed, expected, diagnosis=finding)
+        return None
+
+    def _hidden_holder(self, expected: int) -> Proof | None:
+        """Drops each of the program's objects that has a compiled inside, to see which takes the growth with it."""
+        heap, totals = self._snapshot.heap, site_totals(self._snapshot.heap)
+        sites = [s for s in heap.sites.values() if s.parent and _is_named(s) and _is_compiled(heap, s.objects[0])]
+        sites = [site for site in sites if self._is_older(heap, site.objects[0])][:_MOST_CANDIDATES]
+        sites.reverse()  # inner objects first, so that an outer one is not credited with them
+
+        @functools.cache
+        def freed_by(count: int) -> int:
+            """Beyond what the walk saw there, when the first `count` are dropped together."""
+            cut = _joined([self._cut(heap, site.objects) for site in sites[:count]])
+            (freed,) = self._run(Trial([cut], collects=True)) if count else [0]
+            return freed - sum(totals[site.key].total for site in sites[:count])
+
+        enough = thresholds.HIDDEN_HOLDER_SHARE * expected
+        if freed_by(len(sites)) < enough:
+            return None
+        index = bisect.bisect_left(range(len(sites)), True, key=lambda last: freed_by(last + 1) >= enough)
+        site = sites[index]
+        freed = freed_by(index + 1) - freed_by(index)
+        blamer = self._explainer.blamer(heap)
+        route = heap.route(site.objects[0])
+        chains = Chains(heap, blamer.made_at)
+        blame = blamer.for_use(route)
+        holder = Holder(chains.expression(route), tuple(chains.from_root(route, [])[0]), blame=blame and blame.location)
+        return Proof(f"Dropping `{holder.name}`", freed, expected, hidden_holder=holder)
+
+    def _cut(self, heap: Heap, targets: Sequence[object]) -> Cut:
+        """A large container keeps the items that were skipped, which are no part of any growth."""
+        static = {key: heap.skipped[key].static for key in heap.skipped.keys() & map(id, targets)}
+        shortened = tuple((key, count) for key, count in static.items() if count)
+        targets = [obj for obj in targets[-_MOST_TARGETS:] if not static.get(id(obj)) and self._is_older(heap, obj)]
+        holders = [holder for holder in map(heap.holder, targets) if self._is_older(heap, holder)]
+        return Cut(tuple(map(id, targets)), tuple(map(id, holders)), shortened=shortened)
+
+    def _older_part(self, heap: Heap, route: list[Reference]) -> list[Reference]:
+        """A framework may hand the walk a copy of what it holds. Then the cut has to be made further up, as it
+        must where a compiled object has the reference."""
+        while route and (_is_compiled_reference(heap, route[-1]) or not self._is_older(heap, route[-1].target)):
+            route = route[:-1]
+        return route
+
+    def _is_older(self, heap: Heap, obj: object) -> bool:
+        if type(obj) is Root or id(obj) in self._made:
+            return False
+        holder = heap.holder(obj)
+        if gc.is_tracked(obj) or type(holder) is Root:
+            return True
+        return holder is not None and self._is_older(heap, holder) and heap.shape(holder).collector_sees(holder, obj)
+
+
+def _joined(cuts: list[Cut]) -> Cut:
+    shortened = sum((cut.shortened for cut in cuts), ())
+    return Cut(sum((cut.dropped for cut in cuts), ()), sum((cut.holders for cut in cuts), ()), shortened=shortened)
+
+
+def _site_of(heap: Heap, obj: object) -> Site | None:
+    """None for an object's namespace, which is a part of that object."""
+    return next((site for site in heap.sites.values() if id(obj) in map(id, site.objects)), None)
+
+
+def _is_part(expression: str, whole: str) -> bool:
+    return expression == whole or expression.startswith((f"{whole}.", f"{whole}["))
+
+
+def _holding_site(site: Site) -> Site:
+    """On the way to `site`, the last one before objects multiply or a graph begins, or else the variable."""
+    path = list(site.lineage())[-2::-1] or [site]
+    pairs = itertools.pairwise(path)
+    return next((above for above, below in pairs if len(below.objects) >= 3 or below.role is Role.NODE), path[0])
+
+
+def _can_be_emptied(heap: Heap, obj: object) -> bool:
+    return heap.shape(obj).role in (Role.CONTAINER, Role.CACHE) and not issubclass(type(obj), tuple)
+
+
+def _is_compiled_reference(heap: Heap, ref: Reference) -> bool:
+    return ref.label == INTERNAL and type(heap.shape(ref.source)) is Shape is type(heap.shape(ref.target))
+
+
+def _is_named(site: Site) -> bool:
+    return site.root.anchor in (Anchor.GLOBAL, Anchor.LOCAL)
+
+
+def _is_compiled(heap: Heap, obj: object) -> bool:
+    """Whether its class comes from an extension module, and no reader knows what it holds."""
+    classes = [base for base in passive.bases(type(obj)) if passive.module_name(base) != "builtins"]
+    return type(heap.shape(obj)) is Shape and not all(map(passive.is_python_class, classes))

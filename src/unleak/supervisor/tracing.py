@@ -1,0 +1,57 @@
+"""The `ptrace` call, and the registers of x86-64."""
+
+import ctypes
+import os
+import platform
+import struct
+from enum import IntEnum
+from typing import NamedTuple
+
+IS_SUPPORTED = platform.machine() == "x86_64"
+WORD = 8
+
+_ptrace = ctypes.CDLL(None, use_errno=True).ptrace
+_ptrace.argtypes, _ptrace.restype = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p], ctypes.c_long
+_REGISTERS = struct.Struct("=27q")  # `struct user_regs_struct`
+
+
+class TraceRequest(IntEnum):
+    CONTINUE = 7
+    GET_REGISTERS = 12
+    SET_REGISTERS = 13
+    DETACH = 17
+    GET_EVENT = 0x4201
+    SEIZE = 0x4206
+    INTERRUPT = 0x4207
+    LISTEN = 0x4208
+
+
+class RegisterIndex(IntEnum):
+    FRAME = 4
+    FOURTH_ARGUMENT = 7
+    RESULT = 10
+    SYSTEM_CALL = 15  # those before it are the general ones
+    STACK = 19
+    THREAD = 21
+
+
+class StoppedThread(NamedTuple):
+    id: int
+    registers: tuple[int, ...]
+
+
+def request(what: TraceRequest, thread: int, data: "int | ctypes.Array[ctypes.c_char]" = 0) -> None:
+    if _ptrace(what, thread, None, data) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def stopped_thread(thread: int) -> StoppedThread:
+    """Raises `ProcessLookupError` while it still runs."""
+    buffer = ctypes.create_string_buffer(_REGISTERS.size)
+    request(TraceRequest.GET_REGISTERS, thread, buffer)
+    return StoppedThread(thread, _REGISTERS.unpack(buffer))
+
+
+def set_register(thread: StoppedThread, index: RegisterIndex, value: int) -> None:
+    packed = _REGISTERS.pack(*thread.registers[:index], value, *thread.registers[index + 1 :])
+    request(TraceRequest.SET_REGISTERS, thread.id, ctypes.create_string_buffer(packed))

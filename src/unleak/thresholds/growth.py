@@ -1,0 +1,23 @@
+"""Which of the series that grow, or are undecided, count."""
+
+UNBROKEN_PACE = 0.3  # of the rate, in each of the latest parts, for a measure that is noisy
+UNBROKEN_PART = 0.12  # of the steps of growth. A shorter part shows mostly noise
+PILED_STEPS = 8  # the steps' worth of garbage that must wait at once. Less goes with the next collection
+LEAST_ITEM_SHARE = 0.05  # of the mean size. Later items that are smaller are not the same growth
+
+DENSE_FACTOR = 2  # times as many readings of the meter as snapshots, for it to know better
+ACCOUNTED_SHARE = 0.5  # of a steady rise in all the memory in use, that the sites must show for it to be explained
+UNDECIDED_RISES = 2  # to a new peak. One is a jump
+UNDECIDED_METER_FACTOR = 5  # times a meter's least gain, for each of those rises
+
+EVERY_STEP_SHARE = 0.75  # of the intervals must rise, for growth to belong to each step of a loop
+EVERY_STEP_ITEMS = 0.5  # and fewer items a step than this belong to a loop further out
+ITEMS_PER_PASS = (0.25, 4)  # about one, since the steps of a pass may be estimates
+
+SMALLEST_SITE = 100  # bytes. One object is about that, and there are very many such sites
+LEAST_RATE = 16  # bytes per step: two pointers
+LEAST_ORPHAN_RATE = 4_000  # slower orphans are the libraries' own bookkeeping
+LEAST_GARBAGE = 256_000  # bytes of buffers in waiting cycles. Every program has some small ones
+# What no site explains needs a rate per step and a total gain, because allocators and caches drift.
+LEAST_ALLOCATED = (4_000, 400_000)
+LEAST_RESIDENT = (250_000, 32_000_000)

@@ -1,1 +1,0 @@
-"""What runs inside the watched process: steps, meters, and when to take a snapshot."""

@@ -1,0 +1,165 @@
+"""Runs the programs, plainly and under `unleak run`. It imports neither unleak nor a framework."""
+
+import contextlib
+import functools
+import glob
+import importlib.util
+import json
+import math
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+PROGRAMS = Path(__file__).resolve().parent / "programs"
+SOURCE = PROGRAMS.parents[2] / "src"
+
+# After this long a program counts as hung. The ordinary suite shares its cores with other tests.
+PATIENCE = {"cuda": 60, "cpu": 200}
+deadline = math.inf  # of the whole suite, on the monotonic clock. `make test-gpu` sets it
+
+# Each check chooses its own allocator, and NCCL's log would put process ids into stdout.
+_NOT_INHERITED = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "NCCL_DEBUG")
+_HAS_GPU = """
+import ctypes
+driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+assert driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value
+"""
+_USES_GPU = {
+    "torch": "import torch; assert torch.cuda.is_available()",
+    "jax": "import jax; assert jax.devices('cuda')",
+    "warp": "import warp; assert warp.is_cuda_available()",
+    "drjit": "import drjit; assert drjit.has_backend(drjit.JitBackend.CUDA)",
+}
+
+
+def environment():
+    inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    if llvm := glob.glob("/usr/lib/*/libLLVM-19.so"):  # Dr.Jit aborts with the older ones that it would find first
+        inherited.setdefault("DRJIT_LIBLLVM_PATH", llvm[0])
+    ours = {
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(SOURCE), os.environ.get("PYTHONPATH")))),
+        "PYTHONFAULTHANDLER": "1",
+        "OMP_NUM_THREADS": "1",
+        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # the same bits in every run
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # several runs share the GPU
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+    }
+    return inherited | ours
+
+
+def _seconds_for(device):
+    if (left := deadline - time.monotonic()) <= 0:
+        pytest.fail("not run: the suite is out of time", pytrace=False)
+    return min(PATIENCE[device], left)
+
+
+@functools.cache
+def _error_of(code):
+    """The last line of it, or nothing. It gets a process of its own, so that pytest's never starts CUDA."""
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=_seconds_for("cuda"))
+    return (done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}") if done.returncode else ""
+
+
+def has_gpu():
+    return not _error_of(_HAS_GPU)
+
+
+class Run:
+    """A process in a group of its own, so that its workers and snapshots can be ended with it."""
+
+    def __init__(self, arguments, folder, variables):
+        folder.mkdir()
+        self._folder = folder
+        self.name = folder.name
+        with open(folder / "stdout", "w") as stdout, open(folder / "stderr", "w") as stderr:
+            self.process = subprocess.Popen(
+                [sys.executable, *arguments],
+                cwd=folder,
+                env=environment() | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+        with contextlib.suppress(OSError):
+            resource.prlimit(self.process.pid, resource.RLIMIT_CORE, (0, 0))
+
+    @property
+    def status(self):
+        return self.process.poll()
+
+    @property
+    def stdout(self):
+        return (self._folder / "stdout").read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return (self._folder / "stderr").read_text(errors="replace")
+
+    @property
+    def report(self):
+        return json.loads((self._folder / "report.json").read_text())
+
+    def end(self):
+        if self.status is None:
+            self._signal(signal.SIGABRT)  # faulthandler then prints where each thread is
+            time.sleep(1)
+        self._signal(signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(3)
+
+    def _signal(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+
+class Bench:
+    """Runs programs on one device. Each gets that device as its first argument."""
+
+    def __init__(self, device, folder):
+        self.device = device
+        self.on_gpu = device == "cuda"
+        self.reported_device = "cuda:0" if self.on_gpu else "cpu"
+        self.variables = {}
+        self._folder = folder
+        self._runs = []
+
+    def needs(self, *frameworks):
+        for name in frameworks:
+            if importlib.util.find_spec(name) is None:
+                pytest.skip(f"{name} is not installed")
+            if self.on_gpu and (error := _error_of(_USES_GPU[name])):
+                pytest.skip(f"{name} cannot use the GPU ({error})")
+            if name == "drjit" and not self.on_gpu and "DRJIT_LIBLLVM_PATH" not in environment():
+                pytest.skip("needs the system package libllvm19")
+
+    def start(self, name, program, *arguments, watched, subcommand="run"):
+        _seconds_for(self.device)
+        launcher = ["-m", "unleak", subcommand, "--json", "report.json"] if watched else []
+        command = [*launcher, str(PROGRAMS / program), self.device, *map(str, arguments)]
+        self._runs.append(Run(command, self._folder / name, self.variables))
+        return self._runs[-1]
+
+    def wait(self, *runs, meanwhile=lambda: None):
+        seconds = _seconds_for(self.device)
+        give_up = time.monotonic() + seconds
+        while running := [run.name for run in runs if run.status is None]:
+            if time.monotonic() > give_up:
+                reason = "hung" if seconds == PATIENCE[self.device] else "cut short, as the suite is out of time"
+                pytest.fail(f"{reason}: {', '.join(running)}", pytrace=False)
+            meanwhile()
+            time.sleep(0.03)
+
+    def close(self):
+        """pytest shows what this prints if the test has failed."""
+        for run in self._runs:
+            run.end()
+            print(f"--- {run.name}: status {run.status}\n{run.stderr[-6000:]}")

@@ -1,0 +1,126 @@
+"""Memory that glibc's malloc does not count: other allocators, shared mappings and devices."""
+
+import glob
+
+import pytest
+from conftest import TORCH
+
+ALLOCATORS = {"jemalloc": "libjemalloc.so.2", "tcmalloc": "libtcmalloc_minimal.so.4", "mimalloc": "libmimalloc.so.2"}
+NATIVE = """
+    import ctypes
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    for step in range(100):
+        block = libc.malloc({size})
+        ctypes.memset(block, 1, {size})
+        sum(range(20_000))
+        {last}
+"""
+KEPT = """
+    losses = []
+    for step in range(30):
+        losses.append(model(batch()).sum())
+"""
+
+
+@pytest.fixture(params=ALLOCATORS)
+def allocator(request, workspace):
+    (workspace.environment["LD_PRELOAD"],) = glob.glob(f"/usr/lib/*/{ALLOCATORS[request.param]}")
+    return request.param
+
+
+def test_a_native_leak_under_another_allocator(workspace, allocator):
+    size = 1_000_000 if allocator == "mimalloc" else 40_000
+    outcome = workspace.run(workspace.write(NATIVE.format(size=size, last="pass")))
+    assert outcome.finding["bytes_per_step"] == pytest.approx(size, rel=0.25), outcome.stderr
+    healthy = workspace.run(workspace.write(NATIVE.format(size=size, last="libc.free(block)")))
+    assert healthy.verdict == "clean", healthy.stderr
+    assert any("only resident memory" in limit for limit in healthy.report["limits"]) == (allocator == "mimalloc")
+
+
+def test_a_proof_under_another_allocator_is_right_or_absent(workspace, allocator):
+    outcome = workspace.run(workspace.write(KEPT, prelude=TORCH))
+    finding = outcome.finding
+    if allocator == "mimalloc":
+        assert finding["proof"] == "" and "No proof could be made: this allocator" in outcome.report["limits"][-1]
+    else:
+        assert finding["proved_bytes"] >= 0.8 * finding["bytes_per_step"] * finding["proved_step"], outcome.stderr
+
+
+def test_collect_fires_under_another_allocator(workspace, allocator):
+    source = """
+        import time, warnings
+        warnings.simplefilter("ignore")
+        for step in range(150):
+            x = torch.ones(100_000, requires_grad=True)
+            x.pow(3).sum().backward(create_graph=True)
+            time.sleep(0.005)
+    """
+    outcome = workspace.run("--collect", workspace.write(source, prelude=TORCH))
+    assert outcome.report["collected"]["cycles"] > 0, outcome.stderr
+
+
+def test_growth_in_shared_mappings(workspace):
+    source = """
+        import mmap
+        regions = []
+        for step in range(40):
+            regions.append(mmap.mmap(-1, 200_000))
+            regions[-1].write(bytes(200_000))
+            sum(range(20_000))
+            {}
+    """
+    outcome = workspace.diagnose(source.format("pass"), prelude="")
+    assert outcome.finding["bytes_per_step"] == pytest.approx(200_000, rel=0.1), outcome.stderr
+    assert "regions" in outcome.path
+    assert workspace.diagnose(source.format("regions.pop().close()"), prelude="").verdict == "clean"
+
+
+def test_batches_from_workers_are_proved(workspace):
+    source = """
+        data = torch.utils.data.TensorDataset(torch.randn(30 * 64, 1024))
+        firsts = []
+        for (x,) in torch.utils.data.DataLoader(data, 64, num_workers=1, multiprocessing_context="fork"):
+            firsts.append(x[0]{})
+            model(x[:, :64])
+    """
+    finding = workspace.diagnose(source.format("")).finding
+    assert finding["kind"] == "pinned-base" and finding["proved_bytes"] >= 0.8 * 64 * 4096 * finding["proved_step"]
+    assert workspace.diagnose(source.format("[:8].clone()")).verdict == "clean"
+
+
+# What unleak reads of CUDA, imitated. tests/gpu has the same checks for a real device.
+COUNTERS = """
+exec('''  # as PyTorch's own code, since a copy runs none of the program's
+import types
+used, pool = 10**6, None
+def memory_stats_as_nested_dict(index):
+    {}
+    return {{"allocated_bytes": {{"all": {{"current": used, "peak": used}}}}}}
+is_initialized, device_count, get_allocator_backend = lambda: True, lambda: 1, lambda: "cudaMallocAsync"
+get_device_properties = lambda index: types.SimpleNamespace(total_memory=10**9)
+''', vars(torch.cuda))
+"""
+
+
+def test_growth_that_only_a_devices_counter_shows(workspace):
+    source = "for step in range(30):\n    model(batch())\n    torch.cuda.used += {}\n"
+    prelude = TORCH + COUNTERS.format("pass")
+    outcome = workspace.run(workspace.write(source.format(500_000), prelude=prelude))
+    assert outcome.finding["devices"] == {"cpu": 0, "cuda:0": 500_000}, outcome.stderr
+    assert (outcome.report["runs_out_on"], outcome.finding["proof"]) == ("cuda:0", "")
+    assert workspace.diagnose(source.format(0), prelude=prelude).verdict == "clean"
+
+
+@pytest.mark.parametrize(
+    ("reading", "after", "reason"),
+    [
+        ("raise RuntimeError('the allocator has no statistics.')", "", "(the allocator has no statistics)"),
+        ("import os; pool is None or os._exit(9)", "torch.cuda.pool = object.__new__(torch.cuda.MemPool)", "MemPool"),
+    ],
+)
+def test_counters_that_cannot_be_read_leave_the_rest_working(workspace, reading, after, reason):
+    prelude = f"{TORCH}{COUNTERS.format(reading)}{after}\n"
+    outcome = workspace.run(workspace.write(KEPT, prelude=prelude))
+    assert (outcome.status, outcome.finding["kind"]) == (3, "kept-graph"), outcome.stderr
+    assert [reason in limit for limit in outcome.report["limits"]] == [True], outcome.stderr

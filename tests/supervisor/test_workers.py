@@ -1,0 +1,181 @@
+"""Leaks in other processes and threads than the main one, each beside its healthy twin."""
+
+import pytest
+from conftest import TORCH
+
+WORK = """
+kept = []
+def work(index):
+    loss = model(batch()).sum()
+    kept.append(loss{cure})
+    return index
+"""
+RATE = 128 * (64 + 256) * 4
+DATASET = """
+class Items(torch.utils.data.Dataset):
+    def __len__(self): return 320
+    def __getitem__(self, index):
+        return work(index)
+"""
+LOADER = """
+for epoch in range({epochs}):
+    for x in torch.utils.data.DataLoader(Items(), 8, num_workers=2, multiprocessing_context="{method}"):
+        model(batch()).sum().backward()
+"""
+POOL = """
+import multiprocessing
+with multiprocessing.get_context("{method}").Pool(2) as pool:
+    pool.map(work, range(120), chunksize={chunk})
+"""
+# What is defined at the top, what runs, the function whose calls are the steps, and how the processes are named.
+JOBS = {
+    "forked workers": (DATASET, LOADER.format(epochs=1, method="fork"), "__getitem__", "DataLoader worker 0-1"),
+    "spawned workers": (DATASET, LOADER.format(epochs=1, method="spawn"), "__getitem__", "DataLoader worker 0-1"),
+    "new workers in each epoch": (DATASET, LOADER.format(epochs=2, method="fork"), "__getitem__", "0-1 (4 in all)"),
+    "a pool": ("", POOL.format(method="fork", chunk=None), "work", "ForkPoolWorker-"),
+    "a forkserver": ("", POOL.format(method="forkserver", chunk=1), "work", "ForkServerPoolWorker-"),
+    "an executor": (
+        "",
+        "from concurrent.futures import ProcessPoolExecutor\nwith ProcessPoolExecutor(2) as pool:\n    list(pool.map(work, range(120)))",
+        "work",
+        "Process-",
+    ),
+    "joblib": (
+        "",
+        "import joblib, program\njoblib.Parallel(2)(joblib.delayed(program.work)(index) for index in range(120))",
+        "work",
+        "LokyProcess-",
+    ),
+    "torch.multiprocessing.spawn": (
+        "def train(rank):\n    for step in range(40):\n        work(step)\n",
+        "torch.multiprocessing.spawn(train, nprocs=2)",
+        "",
+        "SpawnProcess-1-2",
+    ),
+    "os.fork": (
+        "",
+        "import os\nif os.fork() == 0:\n    for step in range(40):\n        work(step)\n    os._exit(0)\nos.wait()",
+        "",
+        "",
+    ),
+    "exec": (
+        "",
+        "import os, sys\nif not sys.argv[1:]:\n    os.execve(sys.executable, [sys.executable, __file__, 'again'], {})\nfor step in range(40):\n    work(step)",
+        "",
+        "",
+    ),
+    "vectorised environments": (
+        """
+import gymnasium
+class Game(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+    def reset(self, **options): return 0, {}
+    def step(self, action): return work(0), 0.0, False, False, {}
+""",
+        "games = gymnasium.vector.AsyncVectorEnv([Game] * 2)\ngames.reset()\nfor step in range(60):\n    games.step([0, 0])\ngames.close()",
+        "",
+        "Worker<AsyncVectorEnv>-0-1",
+    ),
+    "a thread pool": (
+        "",
+        # Its threads wait until all is submitted, or the list of futures would grow while they work.
+        "import concurrent.futures, threading\nsubmitted = threading.Event()\n"
+        "with concurrent.futures.ThreadPoolExecutor(4, initializer=submitted.wait) as pool:\n"
+        "    results = pool.map(work, range(160))\n    submitted.set()\n    list(results)",
+        "work",
+        "",
+    ),
+    "a thread for each step": (
+        "",
+        "import threading\nfor step in range(60):\n    (thread := threading.Thread(target=work, args=[step])).start()\n    thread.join()",
+        "work",
+        "",
+    ),
+    "threads in one loop": (
+        "def serve():\n    for step in range(40):\n        work(step)\n",
+        "import threading\nfor thread in [threading.Thread(target=serve) for _ in range(4)]:\n    thread.start()",
+        "",
+        "",
+    ),
+    "asyncio tasks": (
+        """
+import asyncio
+async def handle(index, turns):
+    async with turns:
+        await asyncio.sleep(0.001)
+        work(index)
+        await asyncio.sleep(0.001)
+async def main():
+    turns = asyncio.Semaphore(4)
+    await asyncio.gather(*[handle(index, turns) for index in range(160)])
+""",
+        "asyncio.run(main())",
+        "handle",
+        "",
+    ),
+    "callbacks": (
+        "import asyncio\nloop = asyncio.new_event_loop()\ndef again(count):\n    work(count)\n    loop.call_soon(*((again, count - 1) if count else (loop.stop,)))\n",
+        "again(80)\nloop.run_forever()",
+        "again",
+        "",
+    ),
+}
+
+
+def run(workspace, job, cure):
+    top, main, *_ = JOBS[job]
+    body = "".join(f"    {line}\n" for line in main.strip().splitlines())
+    return workspace.run(workspace.write(f"{TORCH}{WORK.format(cure=cure)}{top}\nif __name__ == '__main__':\n{body}"))
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_leak_gets_its_line_rate_and_proof(workspace, job):
+    outcome = run(workspace, job, "")
+    assert outcome.status == 3, outcome.stderr
+    finding, (*_, function, names) = outcome.finding, JOBS[job]
+    assert (finding["kind"], finding["blame"]["source"]) == ("kept-graph", "kept.append(loss)"), outcome.stderr
+    assert finding["bytes_per_step"] == pytest.approx(RATE, rel=0.2), outcome.stderr
+    assert finding["loop"]["function"] == function and finding["proved_bytes"] > RATE, outcome.stderr
+    assert finding["process"] in [process["name"] for process in outcome.report["processes"]]
+    assert names in outcome.stderr and (not function or f"per call of `{function}`" in outcome.stderr)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_its_twin_is_clean(workspace, job):
+    outcome = run(workspace, job, ".item()")
+    assert (outcome.status, outcome.verdict, outcome.report["limits"]) == (0, "clean", []), outcome.stderr
+
+
+@pytest.mark.parametrize("store", ["list", "np.array"])
+def test_a_worker_that_copies_its_parents_list_is_told_so(workspace, store):
+    source = f"""
+        import numpy as np, time
+        class Texts(torch.utils.data.Dataset):
+            def __init__(self):
+                self.unused = list(map(str, range(900_000)))
+                self.texts = {store}(list(map(b"%0100d".__mod__, range(600_000))))
+            def __len__(self): return 100
+            def __getitem__(self, index):
+                time.sleep(0.02)
+                return sum(map(len, self.texts[index * 6_000 : (index + 1) * 6_000 : 10]))
+        for x in torch.utils.data.DataLoader(Texts(), 4, num_workers=1, multiprocessing_context="fork"):
+            model(batch())
+    """
+    outcome = workspace.diagnose(source)
+    notes = [(finding["kind"], finding["chain"][0]["via"][-6:]) for finding in outcome.report["findings"]]
+    assert (outcome.verdict, notes) == ("clean", [("copied-pages", ".texts")] * (store == "list")), outcome.stderr
+    assert store != "list" or "copying, and not a leak" in " ".join(outcome.stderr.split())
+
+
+def test_a_batch_that_fills_is_no_growth(workspace):
+    outcome = workspace.diagnose(
+        """
+        data = torch.utils.data.TensorDataset(torch.randn(640, 64))
+        class Noisy(torch.utils.data.Dataset):
+            def __len__(self): return 640
+            def __getitem__(self, index): return data[index][0] + torch.randn(100, 64)
+        for x in torch.utils.data.DataLoader(Noisy(), 16, num_workers=2, multiprocessing_context="fork"):
+            model(x).sum().backward()
+        """
+    )
+    assert [process["verdict"] for process in outcome.report["processes"]] == ["clean"] * 3, outcome.stderr
