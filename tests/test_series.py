@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from unleak.series import Answer, Point, estimate
+from unleak.series import Answer, Point, estimate, straight_floor
 
 GROWS, FLAT, UNDECIDED = Answer.GROWS, Answer.FLAT, Answer.UNDECIDED
 SNAPSHOTS = (2, 5, 8, 11, 20, 32, 46, 67, 134, 268, 536, 1000)
@@ -266,6 +266,30 @@ def test_lumps_between_the_counted_steps_have_a_wide_interval():
 def test_a_lump_among_the_counted_steps_does_not_give_the_rate():
     trend = estimate(bursts(lambda step: 5000 * ((step + 48) // 50), 1))
     assert (trend.answer, trend.rate) == (GROWS, pytest.approx(100, rel=0.1))
+
+
+CROWDED = (2, 5, 8, 11, 14, 20, 23, 26, 32, 35, 38, 41, 46, 49, 52, 58, 67, 71, 77, 83, 89, 97)
+
+
+def under_spikes(chance, size):
+    """Two readings in five are lifted, by as much as a ramp of 80 a step gains in the whole run."""
+    return sampled(lambda step: size(step) + chance.gauss(0, 20) + chance.choice([0, 0, 0, 4700, 9400]), CROWDED)
+
+
+def test_a_ramp_under_many_spikes_has_a_straight_floor():
+    runs = [under_spikes(random.Random(seed), lambda step: 80 * step - 3000 * (step < 4)) for seed in range(RUNS)]
+    assert sum(estimate(run).answer is GROWS for run in runs) < 0.2 * RUNS
+    assert sum(estimate(straight_floor(run)).rate == pytest.approx(80, rel=0.05) for run in runs) >= 0.95 * RUNS
+
+
+@pytest.mark.parametrize("kind", [two_jumps, plateau, sawtooth, noise, filling_cache])
+@pytest.mark.parametrize("has_spikes", [False, True])
+def test_what_does_not_grow_has_no_straight_floor_that_does(kind, has_spikes):
+    floors = []
+    for chance in map(random.Random, range(RUNS)):
+        size, _ = kind(chance, CROWDED[-1])
+        floors.append(straight_floor(under_spikes(chance, size) if has_spikes else sampled(size, CROWDED)))
+    assert sum(estimate(floor, least_rate=4).answer is GROWS for floor in floors) == 0
 
 
 def test_any_series_has_an_answer():

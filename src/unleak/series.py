@@ -73,6 +73,28 @@ def estimate(points: Sequence[Point], least_rate: float = 0.0, noise: float = 0.
     return Trend(found.rate, start, steps, gain, rises / (len(points) - 1), found.answer, found.low, found.high)
 
 
+def straight_floor(points: Sequence[Point]) -> list[Point]:
+    """The points on one rising line that no other lies below, from warm-up to the end. Empty if too few are.
+
+    Memory that other threads use for a moment can lift most readings, and by more than all the growth. Chance does
+    not put the rest on a line. A series that never falls has no such readings.
+    """
+    for index, first in enumerate(points[: 1 - thresholds.LINE_POINTS]):
+        later, span = points[index:], points[-1].step - first.step
+        if not span or span < (1 - thresholds.WARM_UP_SHARE) * (points[-1].step - points[0].step):
+            break
+        distant = (point for point in later if point.step - first.step >= span / 2)
+        rate = min((point.value - first.value) / (point.step - first.step) for point in distant)
+        margin = thresholds.LINE_MARGIN * rate * span
+        heights = [point.value - first.value - rate * (point.step - first.step) for point in later]
+        near = [point for point, height in zip(later, heights, strict=True) if height <= margin]
+        if min(heights) > -margin and max(_swings(later)) > margin and len(near) >= thresholds.LINE_POINTS:
+            longest_gap = max(b.step - a.step for a, b in itertools.pairwise([*near, points[-1]]))
+            if longest_gap <= thresholds.LINE_GAP * span:
+                return near
+    return []
+
+
 class _Floor:
     """The lower envelope of a series. Indices count its own points, of which a dense series has one for each block."""
 

@@ -161,6 +161,17 @@ def test_an_old_object_that_passes_for_an_orphan_hides_no_growth(moved_at, rate)
     assert [round(growth.trend.rate) for growth in find_growth(summaries)] == ([rate] if rate else [])
 
 
+@pytest.mark.parametrize("rate", [0, 80_000])
+@pytest.mark.parametrize("spikes", [{46}, {5, 8, 20, 46, 49, 52}])
+def test_buffers_of_threads_that_are_still_ending_hide_no_growth(spikes, rate):
+    template, summaries = RECORDED["kept number"][0], []
+    for step in (2, 5, 8, 11, 20, 23, 26, 32, 35, 41, 46, 49, 52, 58, 67):
+        loops = {key: replace(state, iterations=step) for key, state in template.moment.loops.items()}
+        unexplained = {"allocated": rate * step + 9_400_000 * (step in spikes)}
+        summaries.append(replace(template, moment=replace(template.moment, loops=loops), unexplained=unexplained))
+    assert [round(growth.trend.rate) for growth in find_growth(summaries)] == ([rate] if rate else [])
+
+
 @pytest.mark.parametrize(("start", "count"), [(-9_000_000_000, 1), (100_000_000, 2)])
 def test_a_pile_that_only_now_becomes_resident_is_no_second_leak(start, count):
     def with_pile(summary):

@@ -9,7 +9,7 @@ from unleak.analysis.history import LoopHistory, growing, is_unbroken, keeps_up
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST
 from unleak.protocol import ALLOCATED, NATIVE, RESIDENT, Growth, Summary
-from unleak.series import Point
+from unleak.series import Point, straight_floor
 from unleak.thresholds import growth as thresholds
 from unleak.thresholds.series import ENOUGH_RISES
 
@@ -19,7 +19,8 @@ _ORPHAN_ROOTS = Anchor.ELSEWHERE.name, Anchor.WAITING_CYCLE.name
 
 def unexplained_growth(history: LoopHistory) -> Iterator[Growth]:
     for meter, (least_rate, least_gain) in least_unexplained(history).items():
-        for points in (metered(history, meter), _with_orphans(history, meter), _without_transfer(history, meter)):
+        plain = metered(history, meter)
+        for points in (plain, _with_orphans(history, meter), _without_transfer(history, meter), straight_floor(plain)):
             if not ((trend := growing(points, least_rate, least_gain)) and is_unbroken(points, trend)):
                 continue
             start = points[trend.start].value

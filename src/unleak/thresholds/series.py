@@ -9,6 +9,11 @@ BLOCKS = 32  # a series with over twice as many points is judged by the least of
 SPIKE_FACTOR = 4  # a point that stands out this many times as far as any other is a passing spike, and is left out
 SPIKE_POINTS = 8  # among fewer it may be the only tooth that was sampled, so it must dwarf the whole range of the rest
 
+# A straight floor under many spikes.
+LINE_POINTS = 6  # two make any line, and noise puts four more on it less than once in a thousand series
+LINE_MARGIN = 0.03  # of the line's gain, within which a point is on it
+LINE_GAP = 0.5  # of the steps, between two such points: the latest snapshots are that far apart
+
 # In swings. The samples seldom catch a whole swing, so there is a margin.
 RISE_SWINGS = 0.5  # a smaller rise of the floor counts only with the next
 LEVEL_SWINGS = 1.5  # the last point may lie this far above the floor of a series that is level
