@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from typing import Any
 
 from unleak.fix.trials import Series, TrialRun
@@ -36,7 +37,10 @@ class Expectation:
         if second.status != self._run.status:
             return "two runs of the unedited program ended differently"
         if kind := _different_result(self._run, second):
-            return f"the {kind} differ between two runs of the unedited program. Seed its generators"
+            # Which of a pool's workers gets a task is up to chance, whatever the seed.
+            workers = Counter((key[0], key[-1]) for key, several in self._run.results.items() for _ in several)
+            alone = ", and use one worker if several share its tasks" * (max(workers.values(), default=0) > 1)
+            return f"the {kind} differ between two runs of the unedited program. Seed its generators{alone}"
         if self._run.results:
             return ""
         changing = [text.split("#")[place : place + 2] for text, place in self._varying]
