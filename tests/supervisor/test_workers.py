@@ -50,7 +50,7 @@ JOBS = {
         "def train(rank):\n    for step in range(40):\n        work(step)\n",
         "torch.multiprocessing.spawn(train, nprocs=2)",
         "",
-        "SpawnProcess-1-2",
+        "SpawnProcess-1 to 2",
     ),
     "os.fork": (
         "",
@@ -74,7 +74,7 @@ class Game(gymnasium.Env):
 """,
         "games = gymnasium.vector.AsyncVectorEnv([Game] * 2)\ngames.reset()\nfor step in range(60):\n    games.step([0, 0])\ngames.close()",
         "",
-        "Worker<AsyncVectorEnv>-0-1",
+        "Worker<AsyncVectorEnv>-0 to 1",
     ),
     "a thread pool": (
         "",

@@ -71,7 +71,8 @@ def _kind(name: str) -> tuple[str, str]:
 def _of_kind(before: str, after: str, counts: Counter[int | None]) -> str:
     numbers = sorted(number for number in counts if number is not None)
     runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    to = " to " if before.endswith("-") else "-"  # `Process-1-2` would read as one name
+    texts = [f"{run[0]}{to}{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     is_cut = len(texts) > _MOST_RUNS
     total = f" ({counts.total():,} in all)" if is_cut or counts.total() > len(counts) else ""
     return f"{before}{', '.join(texts[:_MOST_RUNS] + ['...'] * is_cut)}{after}{total}"
