@@ -162,7 +162,7 @@ def test_an_old_object_that_passes_for_an_orphan_hides_no_growth(moved_at, rate)
 
 
 @pytest.mark.parametrize("rate", [0, 80_000])
-@pytest.mark.parametrize("spikes", [{46}, {5, 8, 20, 46, 49, 52}])
+@pytest.mark.parametrize("spikes", [{58}, {5, 8, 20, 46, 49, 52}])
 def test_buffers_of_threads_that_are_still_ending_hide_no_growth(spikes, rate):
     template, summaries = RECORDED["kept number"][0], []
     for step in (2, 5, 8, 11, 20, 23, 26, 32, 35, 41, 46, 49, 52, 58, 67):
