@@ -14,6 +14,7 @@ from typing import Any
 
 from unleak import frameworks
 from unleak.agent import hooks
+from unleak.agent.account import MUTE_EVENTS, TICK_EVENTS, Account
 from unleak.agent.backward_checks import BackwardChecks
 from unleak.agent.base import Agent
 from unleak.agent.codes import Code, is_resumable
@@ -33,11 +34,7 @@ from unleak.protocol import Moment
 from unleak.snapshot.explain import Evidence
 from unleak.thresholds import pacing
 
-_EVENT_SECONDS = 1.2e-6  # one callback, with the slowing of the code around it
-_CALLBACK_SECONDS = 0.4e-6  # the least that it can be
-_WASTED_EVENT_SECONDS = 0.3e-6
 _LEAST_HEADROOM, _LEVELS_PER_CALL = 40, 4  # calls that pass through C count several times against the limit
-_TICK_EVENTS, _MUTE_EVENTS = 8, 3  # that each costs as much as
 _EARLY_SNAPSHOTS = 6  # of a nest. They must still find the cycles that --collect would free
 _MOST_CALLS = 1_000  # of one function between two ticks, as by `map` or `sorted`, whose lines are followed
 
@@ -77,8 +74,7 @@ class ThreadTracer:
         self._models = self._backwards = 0
         self._batches = 0  # that have begun
         self._depth_check = 0  # the event after which the recursion limit could be near
-        self._tick_seconds = self._paused = self._charged = self._settled = 0.0
-        self._costs, self._window_cost = Costs(), 0.0
+        self._account = Account()
         self._nest: Nest | None = None
 
     @property
@@ -116,7 +112,7 @@ class ThreadTracer:
     def count(self) -> None:
         if self.tree is None:
             self.close()
-        elif not self.backward_checks.waiting or self._window_cost > pacing.COSTLY_SECONDS:
+        elif not self.backward_checks.waiting or self._account.window > pacing.COSTLY_SECONDS:
             self.backward_checks.waiting.clear()
             self._set_counting(True)
 
@@ -136,14 +132,7 @@ class ThreadTracer:
 
     def charge(self) -> None:
         """Add what this thread has cost to its nest's account, and to the shared one."""
-        cost = self.events * _EVENT_SECONDS + self.hook.wasted_events * _WASTED_EVENT_SECONDS
-        if self.is_counting:
-            self._costs.counting += cost - self._settled
-        else:
-            self._costs.tracing += cost - self._settled
-            self._window_cost += cost - self._settled
-        self.agent.windows.spent += cost + self._paused - self._charged
-        self._settled, self._charged = cost, cost + self._paused
+        self.agent.windows.spent += self._account.charge(self.events, self.hook.wasted_events, self.is_counting)
 
     def take_snapshot(self, loop: TracedLoop, closing: bool) -> bool:
         started, nest = time.perf_counter(), loop.nest
@@ -158,7 +147,7 @@ class ThreadTracer:
             self.agent.windows.forget_peaks()
         taken = self.agent.take_snapshot(self._evidence(loop, closing), nest.marker)
         self.report(loop)
-        self._paused += time.perf_counter() - started
+        self._account.paused += time.perf_counter() - started
         return taken
 
     def report(self, loop: TracedLoop) -> None:
@@ -168,8 +157,7 @@ class ThreadTracer:
         return self.agent.connection.is_undecided
 
     def progress(self) -> Progress:
-        seconds = time.perf_counter() - self._paused - self._tick_seconds - self.events * _CALLBACK_SECONDS
-        return Progress(seconds, self._origins.clock, self._models, self._backwards)
+        return Progress(self._account.programs_time(self.events), self._origins.clock, self._models, self._backwards)
 
     def unseen_nodes(self) -> int:
         """In the thread itself: those that it has recorded since it was first closed, and so may have missed."""
@@ -214,11 +202,11 @@ class ThreadTracer:
             runners.lock.release()
 
     def _advance(self, loop: TracedLoop) -> None:
-        started = time.perf_counter() - self._paused
+        started = self._account.unpaused_time()
         self._calls.clear()
         self.switch_to(self.line)
         now = self.progress()
-        self.events += _TICK_EVENTS
+        self.events += TICK_EVENTS
         self.charge()
         if loop.nest is not self._nest:
             self._change_nest(loop.nest)
@@ -236,10 +224,10 @@ class ThreadTracer:
         if not loop.in_model and (self.is_for_collect or is_judged):
             collecting = time.perf_counter()
             self.agent.between_steps()
-            self._paused += time.perf_counter() - collecting
+            self._account.paused += time.perf_counter() - collecting
             if self.is_for_collect:
                 self.close()
-        self._tick_seconds += time.perf_counter() - self._paused - started
+        self._account.ticking += self._account.unpaused_time() - started
         is_workers = self.agent.is_child and (loop.span.is_call or not loop.has_worked)  # its parent still needs it
         if 0 < self.agent.last_step <= loop.iterations and not is_workers and self.pacer.finish(loop):
             self.agent.reached_last_step()
@@ -262,7 +250,7 @@ class ThreadTracer:
 
     def mute(self, frame: FrameType) -> None:
         """Stop tracing until `frame` is gone."""
-        self.events += _MUTE_EVENTS
+        self.events += MUTE_EVENTS
         self.hook.set_local(frame, None)
         if self.hook.get() is self.callback:
             self.muted_frame, self.muted_at = id(frame), time.monotonic()
@@ -275,9 +263,9 @@ class ThreadTracer:
         self.checked = self.events
         self.charge()
         if self.is_counting:
-            if not self.pacer.can_count(self._costs, self.root):
+            if not self.pacer.can_count(self._account.nest, self.root):
                 self.close()
-        elif self._window_cost > pacing.UNBEARABLE_SECONDS:
+        elif self._account.window > pacing.UNBEARABLE_SECONDS:
             (self.count if self._nest and self._nest.snapshots else self.close)()
         elif is_long_call:
             stack = list(self._codes.stack(frame))
@@ -353,7 +341,7 @@ class ThreadTracer:
                 checks.checked(loop, records_graph)
             else:
                 del checks.waiting[loop]
-        self._paused += time.perf_counter() - started
+        self._account.paused += time.perf_counter() - started
 
     def _unmute(self, frame_id: int, code_id: int, late_in: FrameType | None) -> None:
         if not (self.is_open and self.muted_frame == frame_id and threading.get_ident() == self.hook.thread):
@@ -372,12 +360,12 @@ class ThreadTracer:
     def _set_counting(self, is_counting: bool) -> None:
         if is_counting != self.is_counting:
             self.charge()
-            self.is_counting, self._window_cost = is_counting, 0.0
+            self.is_counting, self._account.window = is_counting, 0.0
             self._must_mute = not self.hook.limit_to(self._codes.followed if is_counting else None)
 
     def _change_nest(self, nest: Nest | None) -> None:
         self.charge()
-        self._nest, self._costs, self._window_cost = nest, nest.costs if nest else Costs(), 0.0
+        self._nest, self._account.nest, self._account.window = nest, nest.costs if nest else Costs(), 0.0
 
     def _evidence(self, loop: TracedLoop, closing: bool) -> Evidence:
         nest, now = loop.nest, loop.latest
