@@ -187,8 +187,18 @@ def small_heap():
     gc.unfreeze()
 
 
+@pytest.fixture(params=["alone", "beside a thread"])
+def company(request):
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        if request.param != "alone":
+            pool.submit(done.wait)
+        yield
+        done.set()
+
+
 @pytest.mark.parametrize("name", PATTERNS)
-def test_frees_what_gc_cannot(name):
+def test_frees_what_gc_cannot(name, company):
     unleak.collect()
     array = np.ones(100_000, np.float32)
     memory = weakref.ref(array)
@@ -425,6 +435,44 @@ def test_another_thread_trains_meanwhile():
             freed += unleak.collect().cycles
     assert trained.result() == expected
     assert freed > 100
+
+
+MID_CHANGE = {
+    "clearing a gradient": ("weight.grad.stop = Stop()", "weight.grad = None"),
+    "clearing it by name": ("weight.grad.stop = Stop()", "setattr(weight, 'grad', None)"),
+    "clearing it in a mode": ("weight.grad.stop = Stop()", "with torch.device('cpu'): weight.grad = None"),
+    "updating a view": ("view.grad_fn.metadata['stop'] = Stop(); hidden.add_(1)", "view.grad_fn"),
+}
+
+
+@pytest.mark.parametrize("name", MID_CHANGE)
+def test_a_thread_that_is_in_the_middle_of_a_change_is_not_harmed(workspace, name):
+    """A finalizer stops it where PyTorch has a dangling pointer, or holds a lock."""
+    setup, change = MID_CHANGE[name]
+    source = f"""
+        import faulthandler, threading, unleak
+        faulthandler.dump_traceback_later(120, exit=True)
+        stopped, collected = threading.Event(), threading.Event()
+        class Stop:
+            def __del__(self):
+                stopped.set()
+                collected.wait()
+        weight = torch.ones(4, requires_grad=True)
+        weight.sum().backward()
+        view = (hidden := weight + 1)[0]
+        {setup}
+        def change():
+            {change}
+        (thread := threading.Thread(target=change)).start()
+        stopped.wait()
+        print(unleak.collect().cycles)
+        collected.set()
+        thread.join()
+        view.backward()
+        print(weight.grad[0].item())
+    """
+    outcome = workspace.python(workspace.write(source, prelude=TORCH))
+    assert (outcome.stdout.split(), outcome.status) == (["0", "2.0" if "view" in name else "1.0"], 0), outcome.stderr
 
 
 def test_a_long_chain_alive_and_as_garbage(workspace):

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from unleak.frameworks.ownership import Ownership
 from unleak.frameworks.reader import Reader
 from unleak.heap import cuts, interpreter, passive
 from unleak.heap.orphans import cyclic_components, reachable
+from unleak.heap.other_threads import is_alone
 from unleak.heap.shape import Role
 
 _NATIVE_OWNER = "something in C++, which Python cannot see, also holds it"
@@ -89,7 +89,7 @@ class _CycleCutter:
         unsure = count.unreachable_from(count.held_from_python) - garbage
         self.left[_NATIVE_OWNER] += len(cyclic_components(count.graph, unsure))
         cycles = cyclic_components(count.graph, garbage)
-        if cycles and len(sys._current_frames()) > 1:
+        if cycles and not is_alone():
             # Garbage cannot change, so it counts the same every time. Another thread's objects would not.
             count = self.tally.recount(self.tally.recount(garbage).garbage)
             found, garbage = len(cycles), count.garbage

@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import CodeType, ModuleType
 from typing import NamedTuple
 
@@ -39,15 +39,11 @@ class Tally:
 
     def gather(self) -> Count:
         """Looking at a node creates its wrapper, so everything is gathered before anything is counted."""
-        try:
-            references = self._explore(self._seeds())
-        finally:
-            protected = self._ownership.protect([obj for obj in self.objects.values() if self.role(obj) is Role.NODE])
-        for node in protected:
-            owned = self._ownership.references(self.objects[node])
-            references |= self._explore(owned.python) | {node: _ids(owned)}
-            del owned  # or its objects would have one reference too many
-        return self._tally(references)
+        references = self._protected(lambda: self._explore(self._seeds()))
+        count = self._tally(references)
+        if postponed := self._ownership.read_in_full(count.unreachable_from(count.held_from_python)):
+            count = self._tally(references | self._protected(lambda: self._explore_again(postponed)))
+        return count
 
     def recount(self, members: Iterable[int]) -> Count:
         """A fresh count of some objects, as if nothing else were known."""
@@ -65,7 +61,21 @@ class Tally:
         everything.clear()  # it has this very frame, if a profiler or another thread has looked at the stack
         return seeds
 
-    def _explore(self, seeds: list[object]) -> dict[int, "_Ids"]:
+    def _protected(self, explore: Callable[[], "_References"]) -> "_References":
+        try:
+            references = explore()
+        finally:
+            protected = self._ownership.protect([obj for obj in self.objects.values() if self.role(obj) is Role.NODE])
+        return references | self._explore_again(protected)
+
+    def _explore_again(self, keys: set[int]) -> "_References":
+        references: _References = {}
+        for key in keys:
+            owned = self._ownership.references(self.objects[key])
+            references |= self._explore(owned.python + owned.native) | {key: _ids(owned)}
+        return references
+
+    def _explore(self, seeds: list[object]) -> "_References":
         references = {}
         pending = [seed for seed in seeds if self._admit(seed)]
         while pending:
@@ -82,7 +92,7 @@ class Tally:
         self.objects[id(obj)] = obj
         return True
 
-    def _tally(self, references: dict[int, "_Ids"]) -> Count:
+    def _tally(self, references: "_References") -> Count:
         objects, ownership = self.objects, self._ownership
         nodes = {ownership.address(objects[key]): key for key in references if self.role(objects[key]) is Role.NODE}
         nodes.pop(0, None)
@@ -112,6 +122,9 @@ class _Ids(NamedTuple):
     python: list[int]
     native: list[int]
     addresses: list[int]
+
+
+_References = dict[int, _Ids]  # by the id of the object that owns them
 
 
 def _ids(owned: Owned) -> _Ids:

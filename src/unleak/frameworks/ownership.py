@@ -28,6 +28,10 @@ class Ownership:
     def references(self, obj: Any) -> Owned:
         raise NotImplementedError
 
+    def read_in_full(self, unused: set[int]) -> set[int]:
+        """No thread can be using the objects with these ids. The result has those that now show more references."""
+        raise NotImplementedError
+
     def native_count(self, obj: Any) -> int:
         """References from native code, apart from that of the object's own wrapper."""
         raise NotImplementedError

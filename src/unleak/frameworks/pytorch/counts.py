@@ -3,22 +3,27 @@
 As in `internals`, everything here is found by a probe and used only if the probe behaved.
 """
 
+import contextlib
 import ctypes
+import functools
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from unleak.frameworks.pytorch.internals import (
     NODE_WORDS,
     WORD,
     NodeInternals,
+    Read,
     checked_words,
     in_place_function,
     probing,
     saved_address,
+    volatile_word,
     word,
 )
-from unleak.heap import passive
+from unleak.frameworks.pytorch.volatile import IsBusy, guarded_read
 
 _SAVED_WORDS = 20
 _COPY_SLICES_WORDS = 100
@@ -27,6 +32,12 @@ _COPY_SLICES_WORDS = 100
 def count_at(address: int) -> int:
     """It follows the vtable pointer."""
     return ctypes.c_uint32.from_address(address + WORD).value
+
+
+def _through(pointer: int, item: Any) -> Callable[[int], Any]:
+    """Indexes whatever the pointer at this address points to at the time. A null one raises ValueError."""
+    items: Any = ctypes.POINTER(item).from_address(pointer)
+    return items.__getitem__  # type: ignore[no-any-return]
 
 
 def owns_its_tensor(saved: object) -> bool:
@@ -48,25 +59,32 @@ class NodeCounts(NodeInternals):
             with probing(torch):
                 probe(torch)
 
-    def packing_references(self, saved: object) -> tuple[object, int]:
+    def packing_references(self, saved: object, read: Read) -> tuple[object, int]:
         """A packed tensor's pack hook, and the address of the node that it keeps to restore the tensor."""
         if self._packing is None:
             return None, 0
         node_offset, hooks_offset, pack_offset, vtable = self._packing
-        hooks = word(saved_address(saved) + hooks_offset)
-        pack = word(hooks + pack_offset) if hooks and word(hooks) == vtable else 0
-        return passive.at(pack) if pack else None, word(saved_address(saved) + node_offset)
+        pack, hooks = None, saved_address(saved) + hooks_offset
+        with contextlib.suppress(ValueError):  # backward has released it
+            if read(_through(hooks, ctypes.c_size_t), 0) == vtable:
+                pack = read(_through(hooks, ctypes.py_object), pack_offset // WORD)
+        return pack, volatile_word(saved_address(saved) + node_offset, read)
 
-    def inner_references(self, copy_slices: object) -> Iterator[int]:
+    def inner_references(self, copy_slices: object, is_busy: IsBusy) -> list[int]:
         """The address of the node that a CopySlices wraps or, if it alone owns that, of that node's children."""
         if self._slices is None:
-            return
+            return []
         inner_offset, edges_offset, stride = self._slices
-        inner = word(self.address(copy_slices) + inner_offset)
-        if inner and count_at(inner) == 1:
-            yield from map(word, range(word(inner + edges_offset), word(inner + edges_offset + WORD), stride))
-        elif inner:
-            yield inner
+        pointer = self.address(copy_slices) + inner_offset
+        count = functools.partial(_through(pointer, ctypes.c_uint32), WORD // ctypes.sizeof(ctypes.c_uint32))
+        read, inner = guarded_read(copy_slices, is_busy, count), word(pointer)
+        try:
+            if read(operator.call, count) != 1:
+                return [inner]
+            first, end = (volatile_word(inner + edges_offset + offset, read) for offset in (0, WORD))
+            return [volatile_word(edge, read) for edge in range(first, end, stride)]
+        except ValueError:  # backward has released it
+            return []
 
     def _probe_counts(self, torch: Any) -> None:
         """The wrapper holds one C++ reference. While there are others, C++ holds one Python reference."""

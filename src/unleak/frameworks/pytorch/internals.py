@@ -6,6 +6,7 @@ instead of crashing. Where a probe does not behave as expected, that part is not
 
 import contextlib
 import ctypes
+import operator
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,10 +19,16 @@ NODE_WORDS = 48
 _MEMORY = ctypes.cast(WORD, ctypes.POINTER(ctypes.c_size_t))  # ctypes will not index from a null pointer
 _capsule = python_function("PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
+Read = Callable[[Callable[[Any], Any], Any], Any]  # calls a function of C's with one argument, where that is safe
+
 
 def word(address: int) -> int:
     value: int = _MEMORY[address // WORD - 1]
     return value
+
+
+def volatile_word(address: int, read: Read) -> int:
+    return int(read(_MEMORY.__getitem__, address // WORD - 1))
 
 
 def checked_words(address: int, count: int) -> list[int]:
@@ -100,13 +107,13 @@ class NodeInternals:
                 if word(hook := word(entry)) == vtable:
                     yield passive.at(word(hook + WORD))
 
-    def saved_data(self, saved: Any) -> object:
+    def saved_data(self, saved: Any, read: Read = operator.call) -> object:
         """Without unpacking it, which would run hooks or recompute a checkpoint."""
         if self.shows_packed:
-            return saved.data
-        if self._wrap is None or (address := word(saved_address(saved))) == self._undefined:
+            return read(operator.attrgetter("data"), saved)
+        if self._wrap is None or (address := volatile_word(saved_address(saved), read)) == self._undefined:
             return None
-        return self._wrap(_capsule(address, None, None))
+        return read(self._wrap, _capsule(address, None, None))
 
     def _unowned_address(self, context: object) -> int:
         """Of the node of a `ctx` that does not own it. 0 if it has died, or if another thread could free it."""

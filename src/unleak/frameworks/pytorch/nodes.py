@@ -1,14 +1,17 @@
 """Nodes of the autograd graph, and the tensors that they save."""
 
+import contextlib
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from unleak.edits import Action, Edit
 from unleak.findings import Advice
-from unleak.frameworks.pytorch.internals import NodeInternals
+from unleak.frameworks.pytorch.internals import NodeInternals, Read
 from unleak.frameworks.pytorch.pins import PIN_KEY
 from unleak.frameworks.pytorch.tensors import RELEASING_FUNCTION, WORDING
+from unleak.frameworks.pytorch.volatile import saved_tensors
 from unleak.heap import passive
 from unleak.heap.shape import Edge, Operation, Role, Shape
 
@@ -50,9 +53,9 @@ def is_node_class(cls: type, torch: Any) -> bool:
     return passive.module_name(cls) == "builtins" and "next_functions" in members and "_sequence_nr" in members
 
 
-def _saved_edges(label: str, saved: Any, internals: NodeInternals) -> Iterator[Edge]:
-    yield label, internals.saved_data(saved)
-    if internals.shows_packed and (hook := saved.unpack_hook) is not None:
+def _saved_edges(label: str, saved: Any, internals: NodeInternals, read: Read = operator.call) -> Iterator[Edge]:
+    yield label, internals.saved_data(saved, read)
+    if internals.shows_packed and (hook := read(operator.attrgetter("unpack_hook"), saved)) is not None:
         yield "unpack hook", hook
 
 
@@ -83,13 +86,10 @@ class Node(Shape):
         if self._variable is not None:
             yield self.leaf_label, self._variable.__get__(obj)
         for label, get in self._saved:
-            try:
-                saved = get(obj)  # a handle that does not keep its node alive: never store it
-            except RuntimeError:  # backward has released it
-                continue
-            for one in saved if type(saved) is tuple else (saved,):
-                if one is not None:
-                    yield from _saved_edges(label, one, self._internals)
+            with contextlib.suppress(RuntimeError):  # backward has released it
+                handles, read = saved_tensors(obj, get)
+                for saved in handles:
+                    yield from _saved_edges(label, saved, self._internals, read)
         for hooks in self._internals.hook_dicts(obj):
             yield "hooks", hooks
         if self._is_custom:

@@ -3,16 +3,20 @@
 import contextlib
 import functools
 import gc
-import sys
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 from unleak.frameworks.ownership import Owned, Ownership
 from unleak.frameworks.pytorch.counts import NodeCounts, count_at, owns_its_tensor
+from unleak.frameworks.pytorch.internals import Read
 from unleak.frameworks.pytorch.nodes import NODE_BYTES, is_node_class
 from unleak.frameworks.pytorch.pins import Pin, pin_deep_graphs
+from unleak.frameworks.pytorch.volatile import gradient, saved_tensors
 from unleak.heap import frames, passive
+from unleak.heap.other_threads import is_alone
 from unleak.heap.shape import Role
 
 
@@ -35,6 +39,8 @@ class GraphOwnership(Ownership):
         self._saved: dict[int, list[Any]] = {}
         self._busy: dict[int, object] = {}
         self._pinned: set[int] = set()
+        self._postponed_views: set[int] = set()
+        self._unused_views: set[int] = set()
         if not self._counts.is_reliable:
             self.obstacle = "this PyTorch version does not let unleak count the references to a graph node"
 
@@ -74,6 +80,10 @@ class GraphOwnership(Ownership):
 
         return freed
 
+    def read_in_full(self, unused: set[int]) -> set[int]:
+        self._unused_views = self._postponed_views & unused
+        return self._unused_views
+
     def native_count(self, obj: Any) -> int:
         role = self.role(type(obj))
         if role is Role.NODE:
@@ -91,7 +101,7 @@ class GraphOwnership(Ownership):
         owned = Owned([], [], [])
         if role is Role.PLAIN:  # a saved tensor
             if owns_its_tensor(obj):
-                self._add_saved(obj, owned)
+                self._add_saved([obj], operator.call, owned)
         elif role is Role.ARRAY:
             self._add_tensor(obj, owned)
         elif self._counts.address(obj):
@@ -104,12 +114,14 @@ class GraphOwnership(Ownership):
         # The collector is sometimes told of the C++ references too, so those are taken out here.
         owned.python.extend(other for other in gc.get_referents(tensor) if self.role(type(other)) is None)
         members = self._tensor.__dict__
-        owned.native.append(members["_base"].__get__(tensor))
+        owned.native.append(base := members["_base"].__get__(tensor))
+        # A view's `grad_fn` takes a lock, which a thread that writes to the view may hold while it waits for the GIL.
+        if base is not None and id(tensor) not in self._unused_views and not is_alone():
+            self._postponed_views.add(id(tensor))
+            return
         with contextlib.suppress(RuntimeError):  # a view that refuses
             owned.native.append(members["grad_fn"].__get__(tensor))
-            has_grad = members["is_leaf"].__get__(tensor) or members["retains_grad"].__get__(tensor)
-            if has_grad and not self._is_busy(tensor):
-                owned.native.append(members["grad"].__get__(tensor))
+            owned.native.append(gradient(self._torch, tensor, self._is_busy))
 
     def _add_node(self, node: Any, owned: Owned) -> None:
         is_custom = issubclass(type(node), self._torch._C._FunctionBase)
@@ -124,32 +136,25 @@ class GraphOwnership(Ownership):
             owned.python.extend(other for other in gc.get_referents(node) if not any(other is h for h in hooks))
         if id(base) not in self._saved:
             self._saved[id(base)] = [member for name, member in members.items() if name.startswith("_raw_saved_")]
-        is_copy_slices = not is_custom and base.__name__ == "CopySlices"
-        if not (self._saved[id(base)] or is_copy_slices) or self._is_busy(node):
-            return
-        if is_copy_slices:
-            owned.addresses.extend(self._counts.inner_references(node))
+        if not is_custom and base.__name__ == "CopySlices":
+            with contextlib.suppress(RuntimeError):
+                owned.addresses.extend(self._counts.inner_references(node, self._is_busy))
         for member in self._saved[id(base)]:
             with contextlib.suppress(RuntimeError):  # backward has released it
-                saved = member.__get__(node)
-                for one in saved if type(saved) is tuple else (saved,):
-                    self._add_saved(one, owned)
+                self._add_saved(*saved_tensors(node, member.__get__, self._is_busy), owned)
 
-    def _add_saved(self, saved: Any, owned: Owned) -> None:
-        if (unpack := saved.unpack_hook) is None:
-            owned.native.append(saved.data)
-            return
-        pack, node = self._counts.packing_references(saved)
-        owned.python.extend((saved.data, unpack, pack))
-        owned.addresses.append(node)
+    def _add_saved(self, handles: list[Any], read: Read, owned: Owned) -> None:
+        contents = read(list, map(operator.attrgetter("unpack_hook", "data"), handles))
+        for saved, (unpack, data) in zip(handles, contents, strict=True):
+            if unpack is None:
+                owned.native.append(data)
+            else:
+                pack, node = self._counts.packing_references(saved, read)
+                owned.python.extend((data, unpack, pack))
+                owned.addresses.append(node)
 
-    def _is_busy(self, obj: object) -> bool:
-        """Whether another thread's backward may be changing it. That runs without the GIL, so do not look."""
-        tops = sys._current_frames()
-        del tops[threading.get_ident()]  # or this frame would hold itself
-        if not tops:
-            return False
-        calls = [f for top in tops.values() for f in frames.stack(top) if f.f_code.co_name == "_engine_run_backward"]
+    def _is_busy(self, obj: object, calls: list[FrameType]) -> bool:
+        """Whether it is in the graph of one of these calls of backward."""
         roots = [root for call in calls for root in _first_argument(call)]
         if not all(id(root) in self._busy for root in roots):
             self._busy = {id(member): member for member in self._graph_of(roots)}

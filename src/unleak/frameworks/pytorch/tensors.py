@@ -6,6 +6,7 @@ from typing import Any
 
 from unleak.edits import Action, Edit
 from unleak.findings import Advice
+from unleak.frameworks.pytorch.volatile import gradient
 from unleak.heap.shape import INTERNAL, STORAGE, Buffer, Edge, Role, Shape, Wording, unnamed_edges
 
 RELEASING_FUNCTION = Edit(Action.RENAME, "unleak.autograd.Function", "torch.autograd.Function")
@@ -75,8 +76,7 @@ class Tensor(Shape):
         node = self._node(obj)
         yield self.graph_label, node
         with contextlib.suppress(RuntimeError):
-            if self._get(obj, "is_leaf") or self._get(obj, "retains_grad"):  # on any other, reading it warns
-                yield self.gradient_label, self._get(obj, "grad")
+            yield self.gradient_label, gradient(self._torch, obj)
         yield "._base", self._get(obj, "_base")
         yield "._backward_hooks", self._get(obj, "_backward_hooks")
         yield "._post_accumulate_grad_hooks", self._get(obj, "_post_accumulate_grad_hooks")
