@@ -14,6 +14,7 @@ from unleak.fix.search import FixOutcome, Treatment, rate
 from unleak.report import terminal, words
 from unleak.report.terminal import plain, prose
 from unleak.sizes import size
+from unleak.snapshot.spelling import listed
 
 _NOT_FIXED = plain("unleak: ") + Text("NOT FIXED", "bold red") + plain(". No edit passed.")
 
@@ -86,7 +87,5 @@ def _evidence(outcome: FixOutcome | Lowered) -> Iterator[RenderableType]:
     if outcome.doubt:
         yield plain("Unverified: ", "bold yellow") + plain(f"{outcome.doubt}. The edit may change the results.")
         return
-    *first, last = outcome.evidence
-    listed = f"{', '.join(first)} and {last}" if first else last
     extent = f"in the first {outcome.last_step:,} steps. The rest was not run" if outcome.last_step else "to the end"
-    yield plain("Same as before: ", "bold green") + plain(f"{listed}, {extent}.")
+    yield plain("Same as before: ", "bold green") + plain(f"{listed(outcome.evidence)}, {extent}.")

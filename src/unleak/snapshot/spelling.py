@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -142,5 +143,5 @@ class Case:
         return f"Backward never runs in this loop. Put it under `{self.wording.no_grad}`{where}, or "
 
 
-def listed(items: list[str]) -> str:
+def listed(items: Sequence[str]) -> str:
     return f"{', '.join(items[:-1])} and {items[-1]}" if items[1:] else items[0]
