@@ -96,6 +96,33 @@ def test_top_ranks_holders_and_runs_none_of_their_code(check):
     assert "['<b>[red]']" in printed and "1.0 MB  data" in printed
 
 
+def test_a_lock_that_hangs_the_copies_does_not_hang_the_program(workspace):
+    source = """
+        import faulthandler, threading
+        faulthandler.dump_traceback_later(120, exit=True)
+        stopped, asked = threading.Event(), threading.Event()
+        class Stop:
+            def __del__(self):
+                stopped.set()
+                asked.wait()
+        view = (hidden := torch.ones(250_000, requires_grad=True) + 1)[0]
+        view.grad_fn.metadata["stop"] = Stop()
+        hidden.add_(1)
+        (thread := threading.Thread(target=lambda: view.grad_fn)).start()  # it frees the old node under a lock
+        stopped.wait()
+        try:
+            unleak.top()
+        except RuntimeError as error:
+            print(error)
+        asked.set()
+        thread.join()
+        print(unleak.top()[0].name)
+    """
+    outcome = workspace.python(workspace.write(source, prelude=PRELUDE))
+    assert outcome.status == 0 and "another thread" in outcome.stdout, outcome.stderr
+    assert outcome.stdout.split()[-1] in ("hidden", "view")
+
+
 def test_wrong_arguments_are_named():
     import unleak
 

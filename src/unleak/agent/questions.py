@@ -1,6 +1,5 @@
 """One look at the whole heap, to answer a question about it now."""
 
-import contextlib
 import functools
 import gc
 import traceback
@@ -13,6 +12,7 @@ from unleak.findings import Holder
 from unleak.frameworks import AUTHORS, Readers
 from unleak.heap import interpreter, passive
 from unleak.heap.authors import Author
+from unleak.heap.other_threads import is_alone
 from unleak.heap.roots import Root, frame_root
 from unleak.process import copies, meters
 from unleak.process.channel import FailedCopy
@@ -23,7 +23,6 @@ from unleak.snapshot.main import backward_is_running, roots, too_large
 T = TypeVar("T")
 
 _HOLDERS_AT_EXHAUSTION, _HOLDERS_NOW = 6, 20
-_TRIES = 3
 
 
 def refuse_unsupported() -> None:
@@ -35,8 +34,11 @@ def ask(question: Callable[[Snapshot], T], subjects: Sequence[Root] = (), with_g
     """The answer must be plain data. Looking for garbage means searching all that the libraries hold."""
     refuse_unsupported()
     answer = functools.partial(_answer, question, subjects, with_garbage)
-    with contextlib.suppress(copies.LostCopy):
-        return copies.compute(answer)
+    try:
+        return copies.compute_with_retries(answer)
+    except copies.LostCopy as error:
+        if not (isinstance(error, copies.NoCopy) or is_alone()):  # what stopped the copies would stop the program
+            raise RuntimeError(f"{copies.LOST}, as another thread was in the middle of a change. Try again") from None
     if backward_is_running():
         raise RuntimeError("the process cannot be forked, and another thread is running backward. Try again")
     with passive.collector_off():
@@ -44,14 +46,16 @@ def ask(question: Callable[[Snapshot], T], subjects: Sequence[Root] = (), with_g
 
 
 def holders_now(is_cancelled: Callable[[], bool]) -> tuple[Holder, ...]:
-    """Only in a copy, since the program must not be paused. Its threads are anywhere, so a copy may be unusable."""
+    """Only in a copy, since the program must not be paused."""
     if limit := too_large(meters.free_memory(), is_copy=True):
         raise FailedCopy(limit.partition(", so")[0])
     answer = functools.partial(_answer, lambda snapshot: largest_holders(snapshot, _HOLDERS_NOW), (), True)
-    for _ in range(_TRIES):
-        with contextlib.suppress(copies.LostCopy):
-            return () if is_cancelled() else copies.compute(answer, is_cancelled=is_cancelled)
-    raise copies.LostCopy
+    try:
+        return () if is_cancelled() else copies.compute_with_retries(answer, is_cancelled)
+    except copies.LostCopy:
+        if is_cancelled():
+            return ()
+        raise
 
 
 def holders_at_exhaustion(error: BaseException) -> tuple[Holder, ...]:

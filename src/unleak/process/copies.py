@@ -19,12 +19,17 @@ T = TypeVar("T")
 LOST = "the copy of the process hung or died"
 _POLL_MILLISECONDS = 300
 _DEADLINE_SECONDS = 120.0
+_TRIES = 3
 _ALL_CHILDREN = 0x40000000  # __WALL: a copy sends no signal when it ends
 _STATE, _USER_TIME, _SYSTEM_TIME, _EXIT_SIGNAL = 0, 11, 12, 35  # among the `stat_fields`
 
 
 class LostCopy(Exception):
     """It hung or died. That happens now and then, when another thread held a lock at the fork."""
+
+
+class NoCopy(LostCopy):
+    """The process cannot be forked."""
 
 
 def describe_failure(error: BaseException) -> str:
@@ -88,7 +93,7 @@ def compute(
     with ours, theirs:
         copy = fork.fork(sibling=False)
         if copy is None:
-            raise LostCopy
+            raise NoCopy
         if copy.pid == 0:
             try:
                 fork.isolate(keep=theirs.fileno())
@@ -103,3 +108,14 @@ def compute(
         finally:
             end(copy.pid)
     return answer.value
+
+
+def compute_with_retries(job: Callable[[dict[int, FrameType]], T], is_cancelled: Callable[[], bool] = bool) -> T:
+    """Other threads are anywhere at the fork, so one copy may be unusable and the next fine."""
+    for _ in range(_TRIES - 1):
+        try:
+            return compute(job, is_cancelled=is_cancelled)
+        except LostCopy:
+            if is_cancelled():
+                raise
+    return compute(job, is_cancelled=is_cancelled)

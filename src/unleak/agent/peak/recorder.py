@@ -109,14 +109,12 @@ class PeakRecorder:
             self._limits.add(_NO_CENSUS.format("that took too long"))
             return
         started, job = time.monotonic(), functools.partial(census.take, known(), subjects, user)
-        for _ in range(2):
-            with contextlib.suppress(copies.LostCopy):
-                found = copies.compute(job)
-                if not self.ledger.log:
-                    found.counted = {device: use.used for device, use in self._counters.read().items()}
-                self._censuses.append((self.ledger.marks[-1], found))
-                break
-        else:
+        try:
+            found = copies.compute_with_retries(job)
+            if not self.ledger.log:
+                found.counted = {device: use.used for device, use in self._counters.read().items()}
+            self._censuses.append((self.ledger.marks[-1], found))
+        except copies.LostCopy:
             self._limits.add(_NO_CENSUS.format("the process could not be copied"))
         self._census_seconds += time.monotonic() - started
 

@@ -41,7 +41,8 @@ def guarded_read(node: object, is_busy: IsBusy, check: Callable[[], object]) -> 
     """It raises RuntimeError while backward may be releasing what the node has saved. `check` must raise after that."""
 
     def read(function: Callable[[Any], Any], argument: Any) -> Any:
-        reads = map(operator.call, (check, functools.partial(function, argument)))
+        calls: list[Callable[[], object]] = [check, functools.partial(function, argument)]
+        reads = map(operator.call, calls)
         if not (found := read_unless(lambda places: is_busy(node, _backward_calls(places)), reads)):
             raise RuntimeError("another thread may be freeing the saved tensors")
         return found[1]
