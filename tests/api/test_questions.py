@@ -96,6 +96,24 @@ def test_top_ranks_holders_and_runs_none_of_their_code(check):
     assert "['<b>[red]']" in printed and "1.0 MB  data" in printed
 
 
+def test_another_thread_fills_tuples_meanwhile(check):
+    check(
+        """
+        import threading
+        done, losses = threading.Event(), [(model(batch()).sum(),) for _ in range(20)]
+        def fill():
+            while not done.is_set():
+                tuple(done.wait(0.001) for _ in range(3))
+        threading.Thread(target=fill).start()
+        try:
+            assert unleak.top()[0].name == "losses"
+            assert unleak.why(losses[0][0])
+        finally:
+            done.set()
+        """
+    )
+
+
 def test_a_lock_that_hangs_the_copies_does_not_hang_the_program(workspace):
     source = """
         import faulthandler, threading

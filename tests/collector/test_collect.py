@@ -475,6 +475,24 @@ def test_a_thread_that_is_in_the_middle_of_a_change_is_not_harmed(workspace, nam
     assert (outcome.stdout.split(), outcome.status) == (["0", "2.0" if "view" in name else "1.0"], 0), outcome.stderr
 
 
+def test_another_thread_fills_tuples_meanwhile():
+    def fill():
+        while not done.is_set():
+            assert tuple(done.wait(0.001) and None for _ in range(3))
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        filling = pool.submit(fill)
+        gc.unfreeze()  # to list a small heap takes too little time
+        try:
+            for _ in range(2):
+                unleak.collect()
+        finally:
+            done.set()
+            gc.freeze()
+    filling.result()
+
+
 def test_a_long_chain_alive_and_as_garbage(workspace):
     source = """
         import unleak

@@ -10,7 +10,7 @@ from typing import TypeVar
 from unleak import frameworks
 from unleak.findings import Holder
 from unleak.frameworks import AUTHORS, Readers
-from unleak.heap import interpreter, passive
+from unleak.heap import interpreter, passive, tracked
 from unleak.heap.authors import Author
 from unleak.heap.other_threads import is_alone
 from unleak.heap.roots import Root, frame_root
@@ -50,12 +50,7 @@ def holders_now(is_cancelled: Callable[[], bool]) -> tuple[Holder, ...]:
     if limit := too_large(meters.free_memory(), is_copy=True):
         raise FailedCopy(limit.partition(", so")[0])
     answer = functools.partial(_answer, lambda snapshot: largest_holders(snapshot, _HOLDERS_NOW), (), True)
-    try:
-        return () if is_cancelled() else copies.compute_with_retries(answer, is_cancelled)
-    except copies.LostCopy:
-        if is_cancelled():
-            return ()
-        raise
+    return copies.compute_with_retries(answer, is_cancelled)
 
 
 def holders_at_exhaustion(error: BaseException) -> tuple[Holder, ...]:
@@ -92,4 +87,5 @@ def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _everything() -> list[object]:
-    return [obj for obj in gc.get_objects() if type(obj) is not FrameType or AUTHORS.of_frame(obj) is not Author.UNLEAK]
+    everything = gc.get_objects() if is_alone() else tracked.with_tuples(tracked.all_but_tuples())
+    return [obj for obj in everything if type(obj) is not FrameType or AUTHORS.of_frame(obj) is not Author.UNLEAK]

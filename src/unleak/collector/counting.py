@@ -8,6 +8,7 @@ from types import CodeType, ModuleType
 from typing import NamedTuple
 
 from unleak.frameworks.ownership import Owned, Ownership
+from unleak.heap import tracked
 from unleak.heap.orphans import Graph, reachable
 from unleak.heap.roots import module_namespaces
 from unleak.heap.shape import Role
@@ -53,13 +54,8 @@ class Tally:
         return self._ownership.role(type(obj))
 
     def _seeds(self) -> list[object]:
-        everything = gc.get_objects()
-        classes = list(map(type, everything))
-        distinct = dict(zip(map(id, classes), classes, strict=True))
-        wanted = {key for key, cls in distinct.items() if self._ownership.role(cls) in (Role.ARRAY, Role.NODE)}
-        seeds = [obj for obj, key in zip(everything, map(id, classes), strict=True) if key in wanted]
-        everything.clear()  # it has this very frame, if a profiler or another thread has looked at the stack
-        return seeds
+        wanted = {id(cls) for cls in tracked.classes() if self._ownership.role(cls) in (Role.ARRAY, Role.NODE)}
+        return tracked.of_classes(wanted.__contains__)
 
     def _protected(self, explore: Callable[[], "_References"]) -> "_References":
         try:

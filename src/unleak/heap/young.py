@@ -10,7 +10,8 @@ import sys
 from array import array
 from collections.abc import Callable
 
-from unleak.heap import interpreter, passive
+from unleak.heap import interpreter, passive, tracked
+from unleak.heap.other_threads import is_alone
 from unleak.heap.shape import GC_HEADER
 
 _GENERATION_SIZE = 24  # a list head, a threshold and a count
@@ -28,7 +29,7 @@ class Marker:
         self._modules = len(sys.modules)
         # A collection moves to the end of its list whatever only other young objects hold.
         interpreter.retain(id(self._tracked))
-        self._older = array("Q", () if _KEEPS_ORDER else map(id, gc.get_objects()))
+        self._older = array("Q", () if _KEEPS_ORDER else map(id, tracked.lazily(None)))
 
     def __del__(self, release: Callable[[int], None] = interpreter.release) -> None:  # globals go first at exit
         release(id(self._tracked))
@@ -43,15 +44,9 @@ class Marker:
 
         `alone` says that no other thread can run and the collector is off, so the lists may be followed by hand.
         """
-        youngest = gc.get_objects(0)  # first, or it would hold the other list, and lead to all that is in it
-        if not _KEEPS_ORDER:
-            return (
-                self._after_marker(youngest) if any(obj is self._tracked for obj in youngest) else self._by_id(youngest)
-            )
-        recent = gc.get_objects(1) + youngest
-        if any(obj is self._tracked for obj in recent):
-            return self._after_marker(recent)
-        return recent + (self._follow_list() if alone else self._after_marker(gc.get_objects(2)))
+        if alone or is_alone():
+            return self._younger(gc.get_objects, alone)
+        return tracked.with_tuples(self._younger(tracked.all_but_tuples, alone))
 
     def newest(self) -> list[object] | None:
         """For a thread that is `alone`: only the newest few of the younger objects, or None unless there are very many.
@@ -98,12 +93,21 @@ class Marker:
             _join(last, follower)
         gc.collect(1)
 
+    def _younger(self, listing: Callable[[int | None], list[object]], alone: bool) -> list[object]:
+        youngest = listing(0)  # first, or it would hold the other list, and lead to all that is in it
+        if not _KEEPS_ORDER:
+            has_marker = any(obj is self._tracked for obj in youngest)
+            return self._after_marker(youngest) if has_marker else self._by_id(listing(None), youngest)
+        recent = listing(1) + youngest
+        if any(obj is self._tracked for obj in recent):
+            return self._after_marker(recent)
+        return recent + (self._follow_list() if alone else self._after_marker(listing(2)))
+
     def _after_marker(self, objects: list[object]) -> list[object]:
         return objects[next((index for index, obj in enumerate(objects) if obj is self._tracked), 0) :]
 
-    def _by_id(self, ours: list[object]) -> list[object]:
+    def _by_id(self, everything: list[object], ours: list[object]) -> list[object]:
         """This misses the few objects that have taken the place of an older one."""
-        everything = gc.get_objects()
         older = {*self._older, id(ours)}
         return [obj for obj in everything if id(obj) not in older]
 
