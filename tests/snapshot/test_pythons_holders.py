@@ -1,5 +1,6 @@
 """Holders that the interpreter and the standard library keep. Each healthy twin is the program with the advice applied."""
 
+import pytest
 from support.cases import Case, each
 
 BLOCK = 256 * 128 * 4
@@ -259,6 +260,16 @@ def test_the_meter_finds_the_line_of_native_growth_among_larger_passing_rises(wo
         prelude="",
     )
     assert (outcome.finding["kind"], outcome.finding["blame"]["source"]) == ("native-growth", "libc.malloc(100_000)")
+
+
+@pytest.mark.parametrize("container", ["tuple", "list"])
+def test_a_container_that_the_interpreter_is_still_filling(workspace, container):
+    source = f"losses = {container}(model(batch()).sum(){{}} for _ in range(60))"
+    outcome = workspace.diagnose(source.format(""))
+    (finding,) = outcome.report["findings"]
+    assert (finding["kind"], finding["blame"]["source"]) == ("kept-graph", source.format("")), outcome.stderr
+    assert finding["chain"][0]["object"] == container and "torch.no_grad()" in finding["fix"], outcome.stderr
+    assert workspace.diagnose(source.format(".item()")).verdict == "clean"
 
 
 def test_a_recursion_that_never_returns(workspace):

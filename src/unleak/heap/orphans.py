@@ -12,6 +12,8 @@ from unleak.heap.walk import Heap
 
 Graph = dict[int, list[int]]
 
+_OWN_LEVELS = 3  # below an object of unleak's: its namespace, a table such as the meter's readings, and the rows
+
 
 class Orphans:
     """The graph of everything that `seeds` reach and that `heap` has not walked."""
@@ -75,8 +77,12 @@ class Orphans:
 
     def _gather(self, seeds: list[object]) -> None:
         heap = self._heap
-        parts = gc.get_referents(*(seed for seed in seeds if heap.is_unleaks(seed)))
-        ours = set(map(id, parts + gc.get_referents(*(part for part in parts if type(part) is dict))))
+        ours: set[int] = set()
+        owners = [seed for seed in seeds if heap.is_unleaks(seed)]
+        for _ in range(_OWN_LEVELS):
+            parts = gc.get_referents(*owners)
+            ours.update(map(id, parts))
+            owners = [part for part in parts if type(part) is dict or type(part) is tuple]
         pending = [seed for seed in seeds if id(seed) not in ours and self._admit(seed)]
         namespaces: set[int] = set()
         while pending:

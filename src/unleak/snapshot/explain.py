@@ -128,7 +128,8 @@ class Explainer:
             return self._held(samples.in_library(heap, item), growth)
         if heap := self._snapshot.from_library(orphan):
             return self._held(samples.in_library(heap, orphan), growth)
-        return self._held(sample, growth) if len(sample.route) > 1 else self._native(sample.held_by(orphan))
+        is_container = len(sample.route) > 1 or item is not None  # it gains items, whatever holds it
+        return self._held(sample, growth) if is_container else self._native(sample.held_by(orphan))
 
     def library_holders(self, growth: Growth) -> Iterator[tuple[Sample, Finding]]:
         """Those that have gained objects too small to count, which may own the memory that only the meters show."""
@@ -204,7 +205,8 @@ class Explainer:
             and Sample(self._heap, self._heap.route(key), []).root.anchor is Anchor.WAITING_CYCLE
         ):
             draft = replace(draft, is_librarys_garbage=True)  # the entry goes when its key is collected
-        draft = replace(draft, has_siblings=bool(samples.siblings(heap, holder)))
+        if sample.root.anchor is not Anchor.ELSEWHERE:  # orphans share a path only by their class
+            draft = replace(draft, has_siblings=bool(samples.siblings(heap, holder)))
         return replace(draft, room=room if room and length <= room + 1 else None, is_state=is_state)
 
     def _is_state(self, sample: Sample, growth: Growth, blame: Blame | None) -> bool:
