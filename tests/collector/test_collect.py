@@ -478,7 +478,7 @@ def test_a_thread_that_is_in_the_middle_of_a_change_is_not_harmed(workspace, nam
 def test_another_thread_fills_tuples_meanwhile():
     def fill():
         while not done.is_set():
-            assert tuple(done.wait(0.001) and None for _ in range(3))
+            tuple(done.wait(0.001) for _ in range(3))
 
     done = threading.Event()
     with ThreadPoolExecutor(1) as pool:
@@ -490,7 +490,7 @@ def test_another_thread_fills_tuples_meanwhile():
         finally:
             done.set()
             gc.freeze()
-    filling.result()
+    assert filling.exception() is None
 
 
 def test_a_long_chain_alive_and_as_garbage(workspace):
