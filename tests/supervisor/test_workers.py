@@ -149,7 +149,7 @@ def test_its_twin_is_clean(workspace, job):
 @pytest.mark.parametrize("store", ["list", "np.array"])
 def test_a_worker_that_copies_its_parents_list_is_told_so(workspace, store):
     source = f"""
-        import numpy as np, time
+        import multiprocessing, numpy as np, psutil, time
         class Texts(torch.utils.data.Dataset):
             def __init__(self):
                 self.unused = list(map(str, range(900_000)))
@@ -158,8 +158,12 @@ def test_a_worker_that_copies_its_parents_list_is_told_so(workspace, store):
             def __getitem__(self, index):
                 time.sleep(0.02)
                 return sum(map(len, self.texts[index * 6_000 : (index + 1) * 6_000 : 10]))
-        for x in torch.utils.data.DataLoader(Texts(), 4, num_workers=1, multiprocessing_context="fork"):
+        options = dict(num_workers=1, multiprocessing_context="fork", persistent_workers=True)
+        for x in (loader := torch.utils.data.DataLoader(Texts(), 4, **options)):
             model(batch())
+        while psutil.Process(multiprocessing.active_children()[0].pid).children():  # its snapshots
+            time.sleep(2)
+        time.sleep(2)
     """
     outcome = workspace.diagnose(source)
     notes = [(finding["kind"], finding["chain"][0]["via"][-6:]) for finding in outcome.report["findings"]]

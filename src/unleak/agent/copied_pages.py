@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 
+from unleak.agent.snapshots import Snapshots
 from unleak.frameworks import AUTHORS
 from unleak.heap import frames, passive
 from unleak.heap.authors import Author
@@ -31,14 +32,15 @@ class CopiedPages:
         self._shared_at_first = _shared()
         self._next_faults = thresholds.LEAST_COPIED // mmap.PAGESIZE
 
-    def look(self) -> Copied | None:
-        """None unless there is news."""
-        if (faults := resource.getrusage(resource.RUSAGE_SELF).ru_minflt) < self._next_faults:
+    def look(self, snapshots: Snapshots) -> Copied | None:
+        """None unless there is news. A page that is shared with a snapshot looks like one that was never copied."""
+        if snapshots.shares_pages or (faults := resource.getrusage(resource.RUSAGE_SELF).ru_minflt) < self._next_faults:
             return None
-        self._next_faults = int(faults * _FAULTS_FACTOR)
-        if (copied := self._shared_at_first - _shared()) < thresholds.LEAST_COPIED:
-            return None
-        found = [(len(items) * _copied_share(items), name, items) for name, items in _large_containers(self._thread)]
+        copied = self._shared_at_first - _shared()
+        containers = _large_containers(self._thread) if copied >= thresholds.LEAST_COPIED else ()
+        found = [(len(items) * _copied_share(items), name, items) for name, items in containers]
+        if not snapshots.shares_pages:  # or one was taken meanwhile
+            self._next_faults = int(faults * _FAULTS_FACTOR)
         count, name, items = max(found, key=lambda entry: entry[0], default=(0, "", ()))
         return Copied(name, type(items).__name__, len(items), copied) if count >= thresholds.LARGE_ITEMS / 2 else None
 

@@ -243,7 +243,7 @@ class LoopAgent(Agent):
             wants_look = self.wants_look(max(since, default=None), is_counting)
             wants_collection = self._collecting is not None and self._collecting.is_due()
             self._send_running_counts()
-            if self._copied_pages and (copied := self._copied_pages.look()):
+            if self._copied_pages and (copied := self._copied_pages.look(self.connection.snapshots)):
                 self.connection.update(copied=copied)
             if wants_look:
                 self._threads_to_follow = pacing.FOLLOWED_THREADS

@@ -50,6 +50,11 @@ class Snapshots:
         """Whether so many snapshots wait to be judged that few more windows would get theirs."""
         return len(self._waiting) > _MOST_WAITING / 2
 
+    @property
+    def shares_pages(self) -> bool:
+        """Whether a copy may still be alive."""
+        return bool(self._waiting)
+
     def outlive_process(self) -> None:
         """A sibling does anyway. The others then end with the supervisor, on whose stream they wait."""
         self._outlives_parent = not self._sibling
