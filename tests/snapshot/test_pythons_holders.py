@@ -1,5 +1,7 @@
 """Holders that the interpreter and the standard library keep. Each healthy twin is the program with the advice applied."""
 
+import sys
+
 import pytest
 from support.cases import Case, each
 
@@ -268,7 +270,8 @@ def test_a_container_that_the_interpreter_is_still_filling(workspace, container)
     outcome = workspace.diagnose(source.format(""))
     (finding,) = outcome.report["findings"]
     assert (finding["kind"], finding["blame"]["source"]) == ("kept-graph", source.format("")), outcome.stderr
-    assert finding["chain"][0]["object"] == container and "torch.no_grad()" in finding["fix"], outcome.stderr
+    filled = "list" if sys.version_info >= (3, 14) else container  # it makes the tuple only at the end
+    assert finding["chain"][0]["object"] == filled and "torch.no_grad()" in finding["fix"], outcome.stderr
     assert workspace.diagnose(source.format(".item()")).verdict == "clean"
 
 
