@@ -42,6 +42,7 @@ def gradient(weight, kind):
                 x[index].sin_()
     time.sleep(3e-4)  # so that a collection often meets the whole graph
     x.sum().backward()
+    x.detach_()
     found, weight.grad = weight.grad.tolist(), None
     return found
 

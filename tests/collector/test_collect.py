@@ -441,6 +441,7 @@ MID_CHANGE = {
     "clearing a gradient": ("weight.grad.stop = Stop()", "weight.grad = None"),
     "clearing it by name": ("weight.grad.stop = Stop()", "setattr(weight, 'grad', None)"),
     "clearing it in a mode": ("weight.grad.stop = Stop()", "with torch.device('cpu'): weight.grad = None"),
+    "detaching in place": ("state = weight * 2; state.grad_fn.metadata['stop'] = Stop()", "state.detach_()"),
     "updating a view": ("view.grad_fn.metadata['stop'] = Stop(); hidden.add_(1)", "view.grad_fn"),
 }
 
@@ -471,8 +472,11 @@ def test_a_thread_that_is_in_the_middle_of_a_change_is_not_harmed(workspace, nam
         view.backward()
         print(weight.grad[0].item())
     """
+    workspace.environment["MALLOC_PERTURB_"] = "165"  # or freed memory would look as it did
     outcome = workspace.python(workspace.write(source, prelude=TORCH))
-    assert (outcome.stdout.split(), outcome.status) == (["0", "2.0" if "view" in name else "1.0"], 0), outcome.stderr
+    assert (outcome.stdout.split(), outcome.status) == (["0", "1.0" if "clearing" in name else "2.0"], 0), (
+        outcome.stderr
+    )
 
 
 def test_another_thread_fills_tuples_meanwhile():

@@ -14,7 +14,7 @@ from unleak.frameworks.pytorch.counts import NodeCounts, count_at, owns_its_tens
 from unleak.frameworks.pytorch.internals import Read
 from unleak.frameworks.pytorch.nodes import NODE_BYTES, is_node_class
 from unleak.frameworks.pytorch.pins import Pin, pin_deep_graphs
-from unleak.frameworks.pytorch.volatile import gradient, saved_tensors
+from unleak.frameworks.pytorch.volatile import gradient, graph_node, saved_tensors
 from unleak.heap import frames, passive
 from unleak.heap.other_threads import is_alone
 from unleak.heap.shape import Role
@@ -113,14 +113,13 @@ class GraphOwnership(Ownership):
     def _add_tensor(self, tensor: Any, owned: Owned) -> None:
         # The collector is sometimes told of the C++ references too, so those are taken out here.
         owned.python.extend(other for other in gc.get_referents(tensor) if self.role(type(other)) is None)
-        members = self._tensor.__dict__
-        owned.native.append(base := members["_base"].__get__(tensor))
+        owned.native.append(base := self._tensor._base.__get__(tensor))
         # A view's `grad_fn` takes a lock, which a thread that writes to the view may hold while it waits for the GIL.
         if base is not None and id(tensor) not in self._unused_views and not is_alone():
             self._postponed_views.add(id(tensor))
             return
         with contextlib.suppress(RuntimeError):  # a view that refuses
-            owned.native.append(members["grad_fn"].__get__(tensor))
+            owned.native.append(graph_node(self._torch, tensor))
             owned.native.append(gradient(self._torch, tensor, self._is_busy))
 
     def _add_node(self, node: Any, owned: Owned) -> None:

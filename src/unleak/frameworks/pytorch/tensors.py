@@ -6,7 +6,7 @@ from typing import Any
 
 from unleak.edits import Action, Edit
 from unleak.findings import Advice
-from unleak.frameworks.pytorch.volatile import gradient
+from unleak.frameworks.pytorch.volatile import gradient, graph_node
 from unleak.heap.shape import INTERNAL, STORAGE, Buffer, Edge, Role, Shape, Wording, unnamed_edges
 
 RELEASING_FUNCTION = Edit(Action.RENAME, "unleak.autograd.Function", "torch.autograd.Function")
@@ -68,7 +68,7 @@ class Tensor(Shape):
 
     def _node(self, obj: Any) -> Any:
         try:
-            return self._get(obj, "grad_fn")
+            return graph_node(self._torch, obj)
         except RuntimeError:  # some views refuse once their base has been written to; the base leads on
             return None
 
