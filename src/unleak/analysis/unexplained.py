@@ -20,7 +20,8 @@ _ORPHAN_ROOTS = Anchor.ELSEWHERE.name, Anchor.WAITING_CYCLE.name
 def unexplained_growth(history: LoopHistory) -> Iterator[Growth]:
     for meter, (least_rate, least_gain) in least_unexplained(history).items():
         plain = metered(history, meter)
-        for points in (plain, _with_orphans(history, meter), _without_transfer(history, meter), straight_floor(plain)):
+        without_transfer = _without_transfer(history, plain) if meter in _LEAST_ON_HOST else []
+        for points in (plain, _with_orphans(history, meter), without_transfer, straight_floor(plain)):
             if not ((trend := growing(points, least_rate, least_gain)) and is_unbroken(points, trend)):
                 continue
             start = points[trend.start].value
@@ -72,9 +73,8 @@ def _with_orphans(history: LoopHistory, meter: str) -> list[Point]:
     return [p._replace(value=p.value + held) for p, held in zip(points, orphans, strict=True) if is_mostly_metered]
 
 
-def _without_transfer(history: LoopHistory, meter: str) -> list[Point]:
+def _without_transfer(history: LoopHistory, points: list[Point]) -> list[Point]:
     """The meter's series without its one fall at which old objects came to pass for young, if it has just one."""
-    points = metered(history, meter) if meter in _LEAST_ON_HOST else []
     orphans = {history.step(summary): _orphan_bytes(summary) for summary in history.summaries}
     falls = [(a.step, b.step) for a, b in itertools.pairwise(points) if b.value < a.value]
     moved = {after: orphans[int(after)] - orphans[int(before)] for before, after in falls}

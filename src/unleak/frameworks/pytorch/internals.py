@@ -11,8 +11,9 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unleak.heap import frames, passive
+from unleak.heap import passive
 from unleak.heap.interpreter import python_function
+from unleak.heap.other_threads import is_alone
 
 WORD = ctypes.sizeof(ctypes.c_void_p)
 NODE_WORDS = 48
@@ -117,7 +118,7 @@ class NodeInternals:
 
     def _unowned_address(self, context: object) -> int:
         """Of the node of a `ctx` that does not own it. 0 if it has died, or if another thread could free it."""
-        if not self._reads_weak_contexts or frames.other_tops():
+        if not self._reads_weak_contexts or not is_alone():
             return 0
         try:
             self._context_class.next_functions.__get__(context)
