@@ -199,6 +199,10 @@ TENSORS = "tensors = list(map(torch.ones, [1_500] * SIZE))\n"
 # Each would look like growth to a walk that only skipped.
 LEVEL = {
     "a full ring is overwritten": (TENSORS, "tensors[step] = torch.ones(1_500)"),
+    "a full ring is overwritten while the meters drift": (
+        TENSORS + "import ctypes\nmalloc = ctypes.CDLL(None).malloc\n",
+        "tensors[step], _ = torch.ones(1_500), malloc(1_200)",
+    ),
     "a full queue moves on": (
         TENSORS + "tensors = collections.deque(tensors, maxlen=SIZE)\n",
         "tensors.append(torch.ones(1_500))",
