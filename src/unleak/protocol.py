@@ -283,6 +283,7 @@ class Draft:
     is_librarys_garbage: bool = False  # cycles of a library's objects alone, which the collector frees
     awaits_backward: bool = False  # the program has a line that runs backward, and has not come to it yet
     is_global: bool = False  # its root is a global variable
+    is_library_call: bool = False  # or a variable of a library's function
     real_share: float = 1.0  # of the growth. The rest is old memory that the walk had skipped, or has replaced such
 
 

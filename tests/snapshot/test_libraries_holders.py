@@ -160,3 +160,17 @@ def test_what_a_library_has_loaded_once_is_not_blamed_for_native_growth(workspac
     outcome = workspace.diagnose(source.format("tables.libc.malloc(100_000)"))
     assert (outcome.verdict, outcome.finding["kind"], outcome.path) == ("leak", "native-growth", ""), outcome.stderr
     assert workspace.diagnose(source.format("pass")).verdict == "clean"
+
+
+def test_what_one_library_keeps_does_not_decide_the_kind_of_anothers_growth(workspace):
+    workspace.install("results", "rows = [None]\ndef add(row):\n    rows.append(row)")
+    events = "import sys\nlog = [None]\ndef note(step):\n    log.append((lambda: (sys._getframe(), [step]))() if step == 6 else ([step],))"
+    workspace.install("events", events)
+    source = """
+        import events, results
+        for step in range(30):
+            results.add(model[0](batch()).detach())
+            events.note(step)
+    """
+    outcome = workspace.diagnose(source)
+    assert (outcome.verdict, outcome.finding["library"]) == ("growth", "results"), outcome.stderr

@@ -146,6 +146,20 @@ def test_its_twin_is_clean(workspace, job):
     assert (outcome.status, outcome.verdict, outcome.report["limits"]) == (0, "clean", []), outcome.stderr
 
 
+def test_tasks_that_wait_behind_a_slow_one_are_no_hooks(workspace):
+    source = """
+        import joblib, os, time
+        def work(index):
+            open(f"{index}.done", "w").close()
+            while index == 0 and not os.path.exists("79.done"):
+                time.sleep(0.01)
+            time.sleep(0.02)
+        joblib.Parallel(2, batch_size=1)(joblib.delayed(work)(index) for index in range(80))
+    """
+    outcome = workspace.diagnose(source, prelude="")
+    assert outcome.status == 0, outcome.stderr
+
+
 @pytest.mark.parametrize("store", ["list", "np.array"])
 def test_a_worker_that_copies_its_parents_list_is_told_so(workspace, store):
     source = f"""

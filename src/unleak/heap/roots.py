@@ -43,6 +43,10 @@ class Root:
     innermost: FrameType | None = None  # of that frame's thread
 
     @property
+    def is_library_call(self) -> bool:
+        return self.frame is not None and self.library is not None
+
+    @property
     def place(self) -> str:
         if self.kept_by:
             return f"kept by {self.kept_by}"

@@ -171,6 +171,6 @@ def site_totals(heap: Heap) -> dict[int, Totals]:
                 buffers_below.setdefault(parent, Counter()).update(buffers)
         counts = [round(count * site.scale) for count in (len(site.objects), site.length, site.shown)]
         sizes = (counts[0], counts[1], counts[2], own, total, dict(buffers))
-        is_library_call = parent is None and site.root.frame is not None and site.root.library is not None
+        is_library_call = parent is None and site.root.is_library_call
         totals.append((site.key, Totals(parent, site.label, site.role, *sizes, witnesses(heap, site), is_library_call)))
     return dict(reversed(totals))

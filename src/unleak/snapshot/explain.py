@@ -25,7 +25,7 @@ from unleak.snapshot.chains import Chains, heaviest_route, payload
 from unleak.snapshot.contents import Snapshot, site_totals
 from unleak.snapshot.cures import own_cure
 from unleak.snapshot.cycles import explain_cycle
-from unleak.snapshot.mechanisms import classify, weak_key
+from unleak.snapshot.mechanisms import Gains, classify, weak_key
 from unleak.snapshot.notes import spent_state
 from unleak.snapshot.piled_frames import explain_frames
 from unleak.snapshot.recognise import recognise
@@ -88,6 +88,7 @@ class Explainer:
         site = self._heap.sites.get(growth.key)
         is_global = site is None or site.root.anchor is Anchor.GLOBAL
         draft = draft and replace(draft, real_share=self._skipped.real_share(growth, gained), is_global=is_global)
+        draft = draft and replace(draft, is_library_call=site is not None and site.root.is_library_call)
         is_awaited = draft and growth.witnesses and self.blamer(self._heap).has_yet_to_call(BACKWARD_CALLS)
         return replace(draft, awaits_backward=True) if draft and is_awaited else draft
 
@@ -183,8 +184,7 @@ class Explainer:
             return self._cache(sample.held_by(cache))
         blame = blamer.for_growth(sample.route, sample.kept)
         case = self._case(sample, blame)
-        gains = [(self._heap.sites[key], gain) for key, gain in growth.gains.items() if key in self._heap.sites]
-        kind, words = classify(sample, gains, case, blamer, blame)
+        kind, words = classify(sample, self._gains(heap, growth), case, blamer, blame)
         if kind in _CURABLE and (cure := own_cure(heap, sample.route)):
             fix, edits = (f"{words.fix} {cure[0]}", words.edits + cure[1]) if kind is Kind.KEPT_GRAPH else cure
             words = Advice(words.explanation, fix, edits)
@@ -208,6 +208,14 @@ class Explainer:
         if sample.root.anchor is not Anchor.ELSEWHERE:  # orphans share a path only by their class
             draft = replace(draft, has_siblings=bool(samples.siblings(heap, holder)))
         return replace(draft, room=room if room and length <= room + 1 else None, is_state=is_state)
+
+    def _gains(self, heap: Heap, growth: Growth) -> Gains:
+        """Those that `heap` reaches. Orphans of all classes grow side by side, whoever holds them."""
+        sites = self._heap.sites
+        members = [sites[key] for key in growth.members if key in sites] if growth.is_orphan else []
+        others = {site.key for site in members if not any(obj in heap for obj in site.objects)}
+        gains = [(sites[key], gain) for key, gain in growth.gains.items() if key in sites]
+        return [(site, gain) for site, gain in gains if others.isdisjoint(a.key for a in site.lineage())] or gains
 
     def _is_state(self, sample: Sample, growth: Growth, blame: Blame | None) -> bool:
         """A library's variable within one call, or an array that is replaced by a larger one and then worked on."""

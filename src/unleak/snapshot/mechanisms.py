@@ -1,6 +1,7 @@
 """Tells apart the ways in which a holder that the program can reach keeps memory."""
 
 import weakref
+from collections import deque
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -39,7 +40,8 @@ def classify(sample: Sample, gains: Gains, case: Case, blamer: Blamer, blame: Bl
         return Kind.PILED_HOOKS, advice.chained_handlers()
     holder = sample.route[-1].target
     is_alone = sample.heap.shape(holder).role is Role.CONTAINER and sample.heap.shape(holder).length(holder) < 2
-    if is_hook and not (is_alone or (blame and blame.direct)):
+    is_queue = type(holder) is deque  # of tasks, each of which is called once
+    if is_hook and not (is_alone or is_queue or (blame and blame.direct)):
         return Kind.PILED_HOOKS, advice.piled_hooks(case)
     if Role.FRAME in roles:
         is_error = any(site.name == "traceback" for site, _ in gains)
