@@ -146,6 +146,29 @@ def test_its_twin_is_clean(workspace, job):
     assert (outcome.status, outcome.verdict, outcome.report["limits"]) == (0, "clean", []), outcome.stderr
 
 
+COLLECTING = """
+from concurrent.futures import ThreadPoolExecutor
+def collect(tasks):
+    with ThreadPoolExecutor(1) as pool:
+        return list(pool.submit(*task).result() for task in tasks)
+"""
+
+
+@pytest.mark.parametrize("cure", ["", ".item()"])
+def test_a_holder_that_the_loops_of_two_threads_see_grow_is_one_finding(workspace, cure):
+    workspace.install("collecting", COLLECTING)
+    source = f"""
+        import collecting, time
+        def score(index):
+            time.sleep(0.01)
+            return model(batch()).sum(){cure}
+        scores = collecting.collect((score, index) for index in range(120))
+    """
+    outcome = workspace.diagnose(source)
+    assert outcome.verdict == ("clean" if cure else "leak"), outcome.stderr
+    assert cure or outcome.finding["blame"]["source"] == "return model(batch()).sum()", outcome.stderr
+
+
 def test_tasks_that_wait_behind_a_slow_one_are_no_hooks(workspace):
     source = """
         import joblib, os, time

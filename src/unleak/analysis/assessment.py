@@ -188,6 +188,8 @@ class Assessment:
         main = max(judged, key=lambda nest: nest.importance)
         busiest = max(self._nests.values(), key=lambda nest: nest.importance)
         found = [f for nest in judged for growth, f in self._findings(nest) if _matters(nest, main, growth, f)]
+        with_line = [_holder(finding) for finding in found if finding.blame and finding.chain]
+        found = [finding for finding in found if finding.blame or _holder(finding) not in with_line]
         direct = [finding for finding in found if any(nest.is_in_its_function(finding) for nest in judged)]
         found = [finding for finding in found if finding in direct or _cause(finding) not in map(_cause, direct)]
         notes = [note for nest in judged for note in self._released(nest)]
@@ -354,6 +356,11 @@ def _has_gained(nest: NestRecord, growth: Growth) -> bool:
 
 def _cause(finding: Finding) -> object:
     return finding.severity, finding.known_leak or finding.blame or finding.kind
+
+
+def _holder(finding: Finding) -> object:
+    """Loops in different threads see one holder grow, and only one of them may have run its line."""
+    return finding.severity, finding.kind, [(link.via, link.object) for link in finding.chain]
 
 
 def _distinct(findings: list[Finding]) -> list[Finding]:
