@@ -212,7 +212,7 @@ class Totals(NamedTuple):
     label: str
     role: Role
     objects: int
-    length: int
+    length: int  # the items of its containers, or the graphs that its nodes make up
     shown: int
     own: int
     total: int

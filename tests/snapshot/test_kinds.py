@@ -41,6 +41,29 @@ CASES = [
         "kept-graph", "logs['loss']", 7 * NODE + 900, "value.item()",
     ),
     Case(
+        "graphs among tensors that come and go",
+        """
+        import random
+        random.seed(1)
+        pending = []
+        for step in range(40):
+            pending[:] = [t for t in pending if t.dim() == 0] + [torch.zeros(1) for _ in range(random.randrange(200))]
+            loss = model(batch()).sum()
+            pending.insert(0, loss)  ## pending[:1] = [loss.detach()[None]]
+        """,
+        "kept-graph", "pending", INPUT + HIDDEN + 6 * NODE, "loss.item()",
+    ),
+    Case(
+        "graphs in the places of plain tensors",
+        """
+        losses = [torch.zeros(()) for _ in range(100)]
+        for step in range(30):
+            loss = model(batch()).sum()
+            losses[step] = loss  ## losses[step] = loss.detach()
+        """,
+        "kept-graph", "losses", INPUT + HIDDEN + 6 * NODE,
+    ),
+    Case(
         "evaluation without no_grad, into records",
         """
         from dataclasses import dataclass

@@ -97,6 +97,9 @@ def _growths(history: LoopHistory) -> Iterator[Growth]:
         if site.role is not Role.NODE and site.parent is not None and history.grows(key, "objects"):
             holders[site.parent].append(key)
             settled.add(key)
+        elif _gains_graphs(history, key, ancestors):
+            holders[ancestors[1]].append(ancestors[0])
+            settled.add(ancestors[0])
         elif history.grows(key, "own", "length") and not _is_reshuffled(history, key, ancestors):
             holders[key].append(key)
             if site.role is Role.NODE:
@@ -137,6 +140,12 @@ def _moved_orphans(history: LoopHistory) -> Iterator[Growth]:
         items, held = large[member].objects / history.step(last), tuple((int(p.step), int(p.value)) for p in points)
         devices = _devices(history.summaries[trend.start], last, [root], trend)
         yield Growth(holder, (member,), history.loop, trend, items, gains, devices, held, is_orphan=True)
+
+
+def _gains_graphs(history: LoopHistory, key: int, ancestors: list[int]) -> bool:
+    """Whether ever more arrays have a graph each. Arrays without one may come and go beside them, and hide that."""
+    roles = [history.latest(site).role for site in (key, *ancestors)]
+    return roles[:2] == [Role.NODE, Role.ARRAY] and Role.NODE not in roles[2:] and history.grows(key, "length")
 
 
 def _is_reshuffled(history: LoopHistory, key: int, ancestors: list[int]) -> bool:

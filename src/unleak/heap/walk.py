@@ -271,6 +271,7 @@ class Heap:
             for node in nodes:  # grows as it goes
                 self._visit(site, node, found, nodes)
             site.objects += nodes
+            site.length += 1
             self.nodes += nodes
         self._enqueue(site, found)
 

@@ -57,6 +57,9 @@ def of_site(heap: Heap, site: Site, growth: Growth) -> Sample:
     items = [item for item in largest.objects if id(heap.holder(item)) in holders] or largest.objects[:1]
     newest_of_each = list({id(heap.holder(item)): item for item in items}.values())[:_CANDIDATES]
     samples = [through(heap, item) for item in [*reversed(items[-_CANDIDATES:]), *newest_of_each]]
+    if all(sample.first(Role.NODE) is None for sample in samples):  # only some of the items may have a graph
+        graphs = (below for below in largest.children.values() if below.role is Role.NODE and below.length > 1)
+        samples += [through(heap, heap.holder(graph.objects[0])) for graph in graphs]
     return max(samples, key=lambda s: (payload(heap, s.kept[-1].target), s.first(Role.NODE) is not None))
 
 
