@@ -52,7 +52,7 @@ CASES = [
         """
         lasts = []
         for step in range(30):
-            out = model[0](batch())
+            out = model[0](batch()[:64])
             out.sum().backward()
             lasts.append(out[:, -1])  ## lasts.append(out[:, -1].detach().clone())
         """,
