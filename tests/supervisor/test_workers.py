@@ -169,6 +169,39 @@ def test_a_holder_that_the_loops_of_two_threads_see_grow_is_one_finding(workspac
     assert cure or outcome.finding["blame"]["source"] == "return model(batch()).sum()", outcome.stderr
 
 
+DISPATCHING = """
+import threading
+class Dispatcher(threading.Thread):
+    def __init__(self, work, late):
+        super().__init__()
+        self.work, self.late, self.waiting = work, late, []
+    def run(self):
+        for index in range(120):
+            answer = self.work(index)
+            if index % self.late == 0:
+                self.waiting.append(answer)
+def serve(work, late):
+    (thread := Dispatcher(work, late)).start()
+    thread.join()
+"""
+
+
+@pytest.mark.parametrize(
+    ("cure", "late", "verdict"), [(".detach()", 10, "clean"), (".detach()", 1, "growth"), ("", 10, "leak")]
+)
+def test_a_few_plain_answers_in_a_librarys_thread_may_be_in_flight(workspace, cure, late, verdict):
+    workspace.install("dispatching", DISPATCHING)
+    source = f"""
+        import dispatching, time
+        def answer(index):
+            time.sleep(0.01)
+            return model[0](batch()){cure}
+        dispatching.serve(answer, {late})
+    """
+    outcome = workspace.diagnose(source)
+    assert outcome.verdict == verdict, outcome.stderr
+
+
 def test_tasks_that_wait_behind_a_slow_one_are_no_hooks(workspace):
     source = """
         import joblib, os, time

@@ -19,8 +19,8 @@ def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float,
     if held <= thresholds.USED_FACTOR * nest.used.get(growth.key, 0):
         explanation = f"builds up {size(held)} that a later backward uses."
         return _note(replace(finding, explanation=explanation, fix=_SMALLER_GRAPHS), held)
-    is_beside_others = nest.moment.is_concurrent or (nest.moment.in_worker_thread and draft.is_library_call)
-    if is_beside_others and not draft.is_global and _could_be_in_flight(growth):
+    is_pools_data = nest.moment.in_worker_thread and draft.is_library_call and finding.kind is Kind.STORED_DATA
+    if (nest.moment.is_concurrent or is_pools_data) and not draft.is_global and _could_be_in_flight(growth):
         return None
     if growth.is_temporary:
         finding = _with(finding, f"It reaches {size(held)} before it is freed, after the loop.")
