@@ -303,3 +303,17 @@ def test_a_short_thread_for_each_step_leaves_nothing_of_unleaks_behind(workspace
     """
     outcome = workspace.diagnose(source)
     assert outcome.report["findings"] == [], outcome.stderr
+
+
+def test_a_method_that_clears_one_item_is_not_said_to_empty_the_holder(workspace):
+    source = """
+        import collections
+        scopes = collections.ChainMap()
+        for step in range(30):
+            scopes = scopes.new_child({step: block()})
+    """
+    outcome = workspace.diagnose(source, prelude=PLAIN)
+    assert outcome.path.startswith("scopes.maps") and "clear()" not in outcome.finding["fix"], outcome.stderr
+    assert (
+        workspace.diagnose(source.replace("scopes.new_child", "collections.ChainMap"), prelude=PLAIN).verdict == "clean"
+    )

@@ -98,10 +98,11 @@ class Statement:
         return any(not isinstance(key, ast.Constant) for key in keys)
 
     def empties(self, name: str) -> bool:
-        """Whether it calls `clear` on the attribute `name`, or gives it a new value that has nothing in it."""
+        """Whether it calls `clear` on the attribute `name` itself, or gives it a new value that has nothing in it."""
         methods = [call.func for call in self.calls if isinstance(call.func, ast.Attribute)]
         values = [store.value for store in self.stores if store.into is Into.ATTRIBUTE and store.name == name]
-        return any(m.attr == "clear" and last_name(m.value) == name for m in methods) or any(map(_is_empty, values))
+        cleared = [m.value.attr for m in methods if m.attr == "clear" and isinstance(m.value, ast.Attribute)]
+        return name in cleared or any(map(_is_empty, values))
 
     def computes_with(self, name: str | None) -> bool:
         """Whether it stores or returns a value that it makes from the variable or attribute `name`."""
