@@ -31,7 +31,7 @@ def execute(options: argparse.Namespace) -> int:
     try:
         process = target.find(options.pid)
         folder = target.folder(process)
-        destination = outputs.Outputs(options, inputs=[str(folder / word) for word in target.command(process)])
+        destination = outputs.Outputs(options)
         accepted = arguments.accepted_in(folder)
         with visit.Visit(process, accepted) as visiting, _progress() as show:
             signal.signal(signal.SIGINT, lambda *_: visiting.hurry())

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from unleak.cli import arguments, outputs, run
 from unleak.cli.errors import UsageError
+from unleak.cli.output_files import PATCH, OutputFile
 from unleak.supervisor.job import Job
 from unleak.thresholds.fixing import PEAK_TRIAL_STEPS
 from unleak.thresholds.peak import MEASURED_STEPS
@@ -36,8 +37,7 @@ def execute(options: argparse.Namespace) -> int:
     command, is_command = run.program(options, "fix")
     if importlib.util.find_spec("libcst") is None:
         raise UsageError("`unleak fix` edits source with LibCST. Run `pip install libcst`")
-    if options.patch:
-        outputs.check_writable(options.patch, command)
+    options.patch = options.patch and OutputFile(options.patch, PATCH)
     from unleak.fix.trials import NoOutcome
 
     search = _search(options, command, is_command)
@@ -107,9 +107,11 @@ def _write(outcome: "FixOutcome | Lowered", is_complete: bool, options: argparse
     is_verified = bool(diff) and not outcome.doubt
     if diff and not is_verified and (options.patch or options.write):
         _say("An unverified edit is not written.")
+    if is_verified and options.patch and (problem := options.patch.write(diff)):
+        sys.stderr.write(problem)
+        _say("No file was edited.")
+        return outputs.UNWRITTEN_STATUS
     try:
-        if is_verified and options.patch:
-            options.patch.write_bytes(diff)
         if is_verified and options.write:
             files.write(outcome.originals, outcome.edited)
             _say("The edits are written.")

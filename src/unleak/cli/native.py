@@ -34,7 +34,7 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError("name the program to run: unleak native -- COMMAND")
     try:
         target = program.resolve(command, os.environ)
-        destination = outputs.Outputs(options, inputs=[target.executable, *command, *target.arguments])
+        destination = outputs.Outputs(options)
         supervisor = NativeSupervisor(heaptrack.find(), target, options.seconds)
         with contextlib.closing(Relay()) as relay:  # until the report is written, no signal ends this process
             status = destination.deliver(supervisor.run(command, relay, accepted.fingerprints(Path.cwd())))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from unleak.cli.errors import UsageError
+from unleak.cli.output_files import HTML, JSON, OutputFile
 from unleak.findings import Report, Verdict
 
 LEAK_STATUS = 3
@@ -34,20 +35,17 @@ def add_strict(parser: argparse.ArgumentParser) -> None:
 
 
 class Outputs:
-    """The paths are tried at once, so that an hour's run is not lost to a typing mistake."""
-
-    def __init__(self, options: argparse.Namespace, inputs: list[str]) -> None:
-        self._json = _with_rank(options.json) if options.json else None
-        self._html = _with_rank(options.html) if options.html else None
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._json = OutputFile(_with_rank(options.json), JSON) if options.json else None
+        self._html = OutputFile(_with_rank(options.html), HTML) if options.html else None
         self._is_strict: bool = getattr(options, "strict", False)
-        for path in filter(None, (self._json, self._html)):
-            check_writable(path, inputs)
-        if self._json and self._html and os.path.realpath(self._json) == os.path.realpath(self._html):
-            raise UsageError(f"--json and --html both name {self._html}")
+        if self._json and self._html and os.path.realpath(self._json.path) == os.path.realpath(self._html.path):
+            raise UsageError(f"--json and --html both name {self._html.path}")
 
     def write(self, as_json: Callable[[], str], as_page: Callable[[], str]) -> str:
         """The lines that say what went wrong, if anything did."""
-        return "".join(write(path, text()) for path, text in ((self._json, as_json), (self._html, as_page)) if path)
+        files = (self._json, as_json), (self._html, as_page)
+        return "".join(file.write(text().encode()) for file, text in files if file)
 
     def deliver(self, report: Report) -> int:
         from unleak.report import (  # rich takes a while to import, and the program should start first
@@ -70,19 +68,6 @@ def exit_status(reports: Iterable[Report], is_strict: bool, has_failed: bool) ->
     return UNWRITTEN_STATUS if has_failed else 0
 
 
-def check_writable(path: Path, inputs: list[str]) -> None:
-    try:
-        if not os.path.lexists(path):
-            path.touch()
-            path.unlink(missing_ok=True)  # another rank may be trying the same path
-        elif any(os.path.exists(given) and path.samefile(given) for given in inputs):
-            raise UsageError(f"the report would overwrite {path}")
-        elif not path.is_fifo():
-            path.open("a").close()
-    except OSError as error:
-        raise UsageError(f"cannot write the report to {path}: {error.strerror}") from None
-
-
 def make_folder(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -97,15 +82,6 @@ def page(reports: Mapping[str, Report]) -> str:
     from unleak.report import html  # jinja2 is as slow to import as rich
 
     return html.page(reports)
-
-
-def write(path: Path, text: str) -> str:
-    """The line that says what went wrong, if anything did."""
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        return f"unleak: cannot write the report to {path}: {error.strerror}\n"
-    return ""
 
 
 def _with_rank(path: Path) -> Path:

@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     command, is_command = run.program(options, "peak")
     loop = run.chosen_loop(options)
-    destination = outputs.Outputs(options, inputs=command[:1])
+    destination = outputs.Outputs(options)
     from unleak.peak import measuring, page, showing
     from unleak.peak_data import PeakSettings
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from unleak.cli import outputs
 from unleak.cli.errors import UsageError
+from unleak.cli.output_files import HTML, OutputFile
 from unleak.findings import Report
 
 if TYPE_CHECKING:
@@ -35,8 +36,7 @@ def execute(options: argparse.Namespace) -> int:
     peak = next((report for report in loaded.values() if not isinstance(report, Report)), None)
     if peak and len(loaded) > 1:
         raise UsageError("a report of `unleak peak` is shown alone")
-    if options.html:
-        outputs.check_writable(options.html, inputs=options.files)
+    html = OutputFile(options.html, HTML) if options.html else None
 
     def show() -> None:
         if peak:
@@ -45,7 +45,7 @@ def execute(options: argparse.Namespace) -> int:
         with annotations.annotated(reports.values(), sys.stdout):
             terminal.print_reports(reports, sys.stdout)
 
-    problems = outputs.write(options.html, page.page(peak) if peak else outputs.page(reports)) if options.html else ""
+    problems = html.write((page.page(peak) if peak else outputs.page(reports)).encode()) if html else ""
     problems += _print(show)
     sys.stderr.write(problems)
     return outputs.exit_status(reports.values(), options.strict and not peak, has_failed=bool(problems))

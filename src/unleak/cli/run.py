@@ -63,7 +63,7 @@ def execute(options: argparse.Namespace) -> int:
     command, is_command = program(options, "run")
     first = _given(options)[0]
     loop = chosen_loop(options)
-    destination = outputs.Outputs(options, inputs=[first])
+    destination = outputs.Outputs(options)
     job = Job(
         command,
         is_command,

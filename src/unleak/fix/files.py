@@ -52,13 +52,14 @@ def is_users(path: str) -> bool:
 
 
 def diff(originals: Mapping[str, bytes], edited: Mapping[str, bytes]) -> bytes:
-    """As `git apply` takes it in the working folder."""
+    """As `git apply` takes it in the working folder. The hunks' headings tell it from a diff of the user's own."""
     lines: list[bytes] = []
     for path in sorted(edited):
         name = os.fsencode(os.path.relpath(path))
         name += b"\t" * (b" " in name)
         before, after = (io.BytesIO(files[path]).readlines() for files in (originals, edited))
         lines += difflib.diff_bytes(difflib.unified_diff, before, after, b"a/" + name, b"b/" + name)
+    lines = [line[:-1] + b" unleak fix\n" if line.startswith(b"@@") else line for line in lines]
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
 
 
