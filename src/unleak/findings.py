@@ -205,6 +205,24 @@ class Collected:
 
 
 @dataclass(frozen=True)
+class FileChange:
+    path: str
+    change: str  # created, changed or removed
+    bytes: int = 0  # of the file afterwards
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """What an isolated job would have done."""
+
+    files: tuple[FileChange, ...] = ()
+    unlisted_files: int = 0
+    refused: tuple[str, ...] = ()  # the addresses that it tried to reach
+    notes: tuple[str, ...] = ()  # where the isolation made a call of the job's fail
+    has_network: bool = False
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: Verdict
     findings: tuple[Finding, ...] = ()

@@ -1,6 +1,6 @@
 """Every message that passes between unleak's processes.
 
-    supervisor -> agent        Settings (at the start), Judged, Crowded, Request, Stop
+    supervisor -> agent        Settings (at the start), Judged, Crowded, Request
     agent -> supervisor        Status, Counted, SnapshotTaken, Fulfilled, Ended
     supervisor <-> snapshot    Walk, Summary; Explain, Explained; Prove, Proved
                                Walk, Used (where it was taken as backward began)
@@ -35,6 +35,7 @@ class Settings:
     loop_line: int = 0
     collects: bool = False
     last_step: int = 0  # what --steps asks for
+    stop_board: str = ""  # its folder, if the program may have to be stopped
     address: str = ""  # at which the job's other processes find the supervisor
     supervisor: int = 0  # its pid
     is_child: bool = False  # of another watched Python
@@ -77,10 +78,6 @@ class Fulfilled:
     holders: tuple[Holder, ...] = ()
     collected: Collected | None = None
     limits: tuple[str, ...] = ()
-
-
-class Stop:
-    """End the program, as --stop-on-leak asks."""
 
 
 class Ended:
@@ -139,7 +136,10 @@ class Status:
     ended_at: float = math.inf
     unseen_nodes: int = 0  # that the main thread has recorded since it was first not followed
     has_marks: bool = False  # the program calls `unleak.step`, so no other loop counts
-    has_reached_last_step: bool = False  # so the program has been asked to end
+    is_child: bool = False  # of another watched Python
+    has_steps: bool = False  # between which it can be stopped. Known only where it may have to be
+    has_stopped: bool = False  # at the end of one
+    is_paused: bool = False  # a worker, at the end of a step
     name: str = ""  # of the process
     work: int = 0  # the most that any loop has done, as in a `Moment`
     copied: Copied | None = None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from unleak.agent.codes import Codes
 from unleak.agent.connection import Connection
+from unleak.agent.stopping import Stopper
 from unleak.agent.windows import WindowPolicy
 from unleak.frameworks import AUTHORS
 from unleak.heap.young import Marker
@@ -27,7 +28,7 @@ class Agent:
         self.connection = Connection(descriptor, self.meters, sibling)
         self.windows = WindowPolicy(self.meters)
         self.is_running = True
-        self.last_step = 0  # after which the program is to be ended
+        self.stopper: Stopper | None = None  # if the program may have to be stopped
         self.is_child = False  # of another watched Python
         self.unfollowed_threads = 0  # that have started without being followed
         self.asked_collections = 0  # by `unleak attach`, once it has watched
@@ -45,9 +46,6 @@ class Agent:
 
     def take_snapshot(self, evidence: Evidence, marker: Marker) -> bool:
         return self.connection.snapshots.take(evidence, marker)
-
-    def reached_last_step(self) -> None:
-        raise NotImplementedError
 
     def wants_look(self, since: float | None, is_counting: bool) -> bool:
         """Whether the meters or the supervisor call for a closer one. `since` is None if all threads are in windows."""

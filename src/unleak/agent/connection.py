@@ -25,7 +25,6 @@ class Connection:
         self.status = Status()
         self.expects_growth = False  # the latest snapshot found some
         self.is_undecided = False
-        self.is_told_to_stop = False
         self.requests: deque[Request] = deque()
         self._longest = 0  # the key of the loop in the status
         self._socket = AgentSocket(descriptor)
@@ -42,8 +41,6 @@ class Connection:
                 self.snapshots.crowded(message.for_good)
             elif isinstance(message, Request):
                 self.requests.append(message)
-            else:
-                self.is_told_to_stop = True
 
     def update(self, **changes: Any) -> None:
         self.status = replace(self.status, **changes)

@@ -3,7 +3,6 @@
 import _thread
 import atexit
 import contextlib
-import ctypes
 import os
 import signal
 import sys
@@ -20,11 +19,11 @@ from unleak.agent.base import Agent
 from unleak.agent.collecting import CollectPolicy
 from unleak.agent.copied_pages import CopiedPages
 from unleak.agent.loops import LoopTree, TracedLoop, marked_loop
+from unleak.agent.stopping import Stopper
 from unleak.agent.thread_tracer import ThreadTracer
 from unleak.frameworks.launchers import process_name
 from unleak.heap import frames
 from unleak.heap.authors import Author
-from unleak.heap.interpreter import python_function
 from unleak.heap.young import Marker
 from unleak.protocol import Settings
 from unleak.snapshot.explain import Evidence
@@ -46,7 +45,9 @@ class LoopAgent(Agent):
         super().__init__(settings.descriptor, sibling)
         chosen = spans.innermost(settings.loop_file, settings.loop_line) if settings.loop_file else None
         self._tree = LoopTree(self.codes, chosen)
-        self.last_step, self.is_child = settings.last_step, settings.is_child
+        self.is_child = settings.is_child
+        if settings.stop_board:
+            self.stopper = Stopper(settings.stop_board, settings.last_step, self.is_child, self.connection)
         self._copied_pages = CopiedPages() if settings.is_child else None
         self._threads_to_follow = 0  # whatever it costs
         self._counted: dict[int, int] = {}  # the steps of each loop that the supervisor has been told of
@@ -89,6 +90,8 @@ class LoopAgent(Agent):
         self.connection.update(collected=collected, flat_seconds=flat_seconds, ended_at=time.monotonic())
         if error is not None:
             self.connection.ended_by(error)
+        if self.stopper:
+            self.stopper.at_exit()
 
     def stop(self) -> None:
         self.is_running, LoopAgent.at_work = False, None
@@ -122,11 +125,6 @@ class LoopAgent(Agent):
                 self._count_marked_step(caller)
         finally:
             self._marking.release()
-
-    def reached_last_step(self) -> None:
-        self.connection.update(has_reached_last_step=True)
-        self._end_program()
-        raise SystemExit
 
     def _start_looking(self) -> None:
         LoopAgent.at_work = self
@@ -192,7 +190,7 @@ class LoopAgent(Agent):
         return tracer
 
     def _trace_this_thread(self, top: FrameType | None = None) -> None:
-        if self.is_running and not self._marked:
+        if self.is_running and not (self._marked or self.connection.status.has_stopped):
             tracer = self._add_tracer()
             tracer.open(top)
             tracer.hook.set(tracer.callback)
@@ -235,6 +233,8 @@ class LoopAgent(Agent):
 
     def _look(self, tracers: list[ThreadTracer]) -> None:
         wants_look = wants_collection = False
+        if self.stopper and self._prepare_stop(self.stopper, tracers):
+            return
         self._note_imports()
         if self.windows.are_meters_due():
             since = [tracer.closed_at for tracer in tracers if not tracer.is_open]
@@ -249,8 +249,6 @@ class LoopAgent(Agent):
                 self._threads_to_follow = pacing.FOLLOWED_THREADS
             while self.connection.requests:  # in a thread of its own, which inherits this one's mask
                 _thread.start_new_thread(requests.fulfil, (self, self.connection.requests.popleft()))
-            if self.connection.is_told_to_stop:
-                self._end_program()
         if any(tracer.is_displaced for tracer in tracers):
             self.connection.gave_up(OTHER_TRACER)
             return
@@ -259,6 +257,27 @@ class LoopAgent(Agent):
                 tracer.pacer.is_alerted, tracer.alerted_at = True, time.monotonic()
             if tracer.tree and tracer.hook.is_alive and not self._is_in_order(tracer):
                 self._look_at(tracer, wants_look, wants_collection)
+
+    def _prepare_stop(self, stopper: Stopper, tracers: list[ThreadTracer]) -> bool:
+        """Has the threads followed to the ends of their steps. True once the program has been stopped."""
+        stopper.look()
+        if not stopper.is_wanted:
+            return False
+        is_in_step, roots = False, []
+        for tracer in tracers:
+            tracer.pacer.last_step = tracer.pacer.last_step or sys.maxsize
+            top = sys._current_frames().get(tracer.hook.thread)
+            if top is None or tracer.tree is None or tracer.hook.thread in stopper.stopped_threads:
+                continue
+            if not tracer.is_open and self.is_running:
+                tracer.is_for_collect = False
+                tracer.open(top)
+                tracer.hook.set(tracer.callback)
+            roots += [tracer.root] if tracer.root and self._awaits_calls(tracer) else []
+            is_in_step |= any(_is_in(frame, root.span) for root in roots for frame in frames.stack(top))
+        if not is_in_step:
+            stopper.stop_if_idle(roots)
+        return bool(stopper.stopped_threads)
 
     def _is_in_order(self, tracer: ThreadTracer) -> bool:
         """Whether its stack can be left alone. To hold a muted frame, however briefly, may delay its end."""
@@ -312,9 +331,7 @@ class LoopAgent(Agent):
         if tracer.root is None or tracer.root.has_ended:
             return True
         span = tracer.root.nest.caller if tracer.root.span.is_call else tracer.root.span
-        return span is not None and not any(
-            f.f_code.co_filename == span.file and span.covers(f.f_lineno or 0) for f in frames.stack(top)
-        )
+        return span is not None and not any(_is_in(frame, span) for frame in frames.stack(top))
 
     def _awaits_calls(self, tracer: ThreadTracer) -> bool:
         return tracer.root is not None and tracer.root.span.is_call and not tracer.root.has_ended
@@ -322,10 +339,6 @@ class LoopAgent(Agent):
     def _runs_program(self, top: FrameType) -> bool:
         return any(self.codes.of(frame).author in (Author.USER, Author.LIBRARY) for frame in frames.stack(top))
 
-    def _end_program(self) -> None:
-        """As if each looping thread had called `sys.exit`, so that `finally` blocks run and output is flushed."""
-        interrupt = python_function("PyThreadState_SetAsyncExc", ctypes.c_int, ctypes.c_ulong, ctypes.py_object)
-        looping = {tracer.hook.thread for tracer in self._tracers if tracer.root and tracer.hook.is_alive}
-        self.is_running = False
-        for thread in (looping | {threading.main_thread().ident}) - {threading.get_ident()}:
-            interrupt(thread, SystemExit)
+
+def _is_in(frame: FrameType, span: spans.Span) -> bool:
+    return frame.f_code.co_filename == span.file and span.covers(frame.f_lineno or 0)

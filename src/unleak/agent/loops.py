@@ -94,6 +94,7 @@ class TracedLoop:
         self._entered_at = 0  # the iteration of the loop around it
         self._feeds_outer = False
         self.has_worked = False  # with a framework
+        self.calls_model = False  # or backward. A loop that only saves may record graphs too
         self.has_ended = False  # its first pass
         self.is_checked = False  # no backward that could have used that pass's graphs went unseen
         self.marks: deque[int] = deque(maxlen=3)  # the framework's clock at the latest ticks
@@ -168,6 +169,7 @@ class TracedLoop:
             self._periods.append(now.seconds - self.latest.seconds)
             self.nest.work = max(self.nest.work, work := now.work_since(self.first))
             self.has_worked = self.has_worked or work > 0
+            self.calls_model |= now.models > self.first.models or now.backwards > self.first.backwards
             self.period = max(now.seconds - self.first.seconds, 1e-9) / self.seen
             self.nest.is_concurrent = self.nest.is_concurrent or self.nest.runners.are_several
             self.shortest_period = self.period if self.nest.is_concurrent else min(self.shortest_period, self.period)

@@ -102,15 +102,11 @@ class Pacer:
                 outer.is_outer, outer.due, outer.burst = True, 1, pacing.OUTER_BURST_SNAPSHOTS
         return True
 
-    def finish(self, loop: TracedLoop) -> bool:
-        """Take a last snapshot, if this is a loop whose steps --steps counts: not one that only sets things up."""
-        is_working = loop.is_marked or loop.has_worked or (bool(loop.snapshots) and frameworks.clock() is None)
-        if loop.in_model or not (is_working and _is_step(loop)):
-            return False
+    def finish(self, loop: TracedLoop) -> None:
+        """The program is about to be stopped, so this is the time for a last snapshot."""
         if loop.iterations > loop.last_snapshot:
             self._read_meter(loop)
             self.take_snapshot(loop, closing=False)
-        return True
 
     def can_count(self, costs: Costs, loop: TracedLoop | None, credit: float = pacing.UNBEARABLE_SECONDS) -> bool:
         return self.last_step > 0 or costs.counting < credit + (_allowance(loop) if loop else 0.0)
@@ -201,6 +197,12 @@ class Pacer:
                 self._read_meter(loop)
                 self.take_snapshot(loop, closing=False)
             self._thread.close()
+
+
+def is_counted(loop: TracedLoop) -> bool:
+    """Whether it is a loop whose steps --steps counts: not one that only sets things up."""
+    is_working = loop.is_marked or loop.has_worked or (bool(loop.snapshots) and frameworks.clock() is None)
+    return is_working and not loop.in_model and _is_step(loop)
 
 
 def _restart(loop: TracedLoop) -> None:

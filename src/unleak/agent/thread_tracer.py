@@ -46,7 +46,7 @@ class ThreadTracer:
         self.hook = hooks.of_this_thread()
         self.tree = tree
         self.pacer = Pacer(self, agent.meters)
-        self.pacer.last_step = agent.last_step
+        self.pacer.last_step = agent.stopper.last_step if agent.stopper else 0
         self.pacer.awaits_growth = agent.is_child
         self.repeats = Repeats(agent.codes)
         self.backward_checks = BackwardChecks()
@@ -228,9 +228,10 @@ class ThreadTracer:
             if self.is_for_collect:
                 self.close()
         self._account.ticking += self._account.unpaused_time() - started
-        is_workers = self.agent.is_child and (loop.span.is_call or not loop.has_worked)  # its parent still needs it
-        if 0 < self.agent.last_step <= loop.iterations and not is_workers and self.pacer.finish(loop):
-            self.agent.reached_last_step()
+        if (stopper := self.agent.stopper) and stopper.is_due(loop):
+            if not stopper.stopped_threads:
+                self.pacer.finish(loop)
+            stopper.stop_at(loop)
 
     def ended(self, loop: TracedLoop) -> None:
         """A pass of `loop` has."""

@@ -13,8 +13,8 @@ from unleak.agent import variables
 from unleak.attach import gdb, remote_exec
 from unleak.attach.target import Refusal, Target, is_running
 from unleak.attach.unwinding import Registers
+from unleak.session.tracing import RegisterIndex
 from unleak.supervisor import stopping
-from unleak.supervisor.tracing import RegisterIndex
 from unleak.thresholds import attach as thresholds
 
 _POLL_SECONDS = 0.05

@@ -9,10 +9,15 @@ from typing import NoReturn
 import unleak
 from unleak.cli import attach, fix, native, peak, report, run
 from unleak.cli.errors import Parser, UsageError
-from unleak.supervisor import signals
+from unleak.session import signals
+from unleak.session.launch import NotIsolated, NotStarted
 
 USAGE_STATUS = 2
 _HELP_WIDTH = 78
+_NOT_ISOLATED = (
+    "the job was not run, since it cannot be isolated: {}. Add --in-place to run it on your real files, which it may "
+    "then overwrite or remove."
+)
 _COMMANDS = {"run": run, "fix": fix, "peak": peak, "attach": attach, "native": native, "report": report}
 
 
@@ -48,7 +53,10 @@ def main(arguments: Sequence[str]) -> int:
         if options.command is None:  # argparse would say this before it names a mistyped option
             parser.error("the following arguments are required: COMMAND")
         status: int = _COMMANDS[options.command].execute(options)
-    except UsageError as error:
+    except NotIsolated as error:
+        print(f"unleak: {_NOT_ISOLATED.format(error)}", file=sys.stderr)
+        return USAGE_STATUS
+    except (UsageError, NotStarted) as error:
         print(f"unleak: {error}", file=sys.stderr)
         return USAGE_STATUS
     return status

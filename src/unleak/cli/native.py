@@ -1,7 +1,6 @@
 """`unleak native`: watch a compiled program."""
 
 import argparse
-import contextlib
 import math
 import os
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from unleak import accepted
 from unleak.cli import outputs
 from unleak.cli.errors import UsageError
-from unleak.supervisor.signals import Relay
+from unleak.session import Session
 
 SUMMARY = "run any program under heaptrack, and report the memory that keeps growing and its holder"
 USAGE = "unleak native [OPTIONS] -- COMMAND [ARGS...]"
@@ -35,12 +34,14 @@ def execute(options: argparse.Namespace) -> int:
     try:
         target = program.resolve(command, os.environ)
         destination = outputs.Outputs(options)
-        supervisor = NativeSupervisor(heaptrack.find(), target, options.seconds)
-        with contextlib.closing(Relay()) as relay:  # until the report is written, no signal ends this process
-            status = destination.deliver(supervisor.run(command, relay, accepted.fingerprints(Path.cwd())))
+        recorder = heaptrack.find()
+        with Session() as session:
+            supervisor = NativeSupervisor(recorder, target, options.seconds, session)
+            report, ending = supervisor.run(command, accepted.fingerprints(Path.cwd()))
+            status = destination.deliver(report)
     except (CannotRecord, accepted.BadSettings) as error:
         raise UsageError(words.printable(str(error))) from None
-    return supervisor.status or status
+    return ending.status or status
 
 
 def _seconds(text: str) -> float:

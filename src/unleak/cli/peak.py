@@ -4,10 +4,8 @@ import argparse
 import contextlib
 import sys
 
-from unleak.cli import outputs, run
-from unleak.cli.errors import UsageError
-from unleak.supervisor.job import NotStarted
-from unleak.supervisor.signals import Relay
+from unleak.cli import arguments, outputs, run
+from unleak.session import Session
 from unleak.thresholds.peak import MEASURED_STEPS
 
 SUMMARY = "measure a few steps, and report what fills the memory at its highest and what is dead there"
@@ -20,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps", metavar="N", type=_steps, default=MEASURED_STEPS, help="measure N steps after warm-up"
     )
+    arguments.add_isolation(parser)
     run.add_program(parser)
 
 
@@ -31,16 +30,13 @@ def execute(options: argparse.Namespace) -> int:
     from unleak.peak_data import PeakSettings
 
     job = measuring.PeakJob(command, is_command, PeakSettings(options.steps, loop))
-    with contextlib.closing(Relay()) as relay:
-        try:
-            report, status, _ = measuring.measure(job, relay)
-        except NotStarted as error:
-            raise UsageError(f"cannot run {command[0]}: {error}") from None
+    with Session(arguments.reach(options)) as session:
+        report, ending = measuring.measure(job, session)
         problems = destination.write(report.to_json, lambda: page.page(report))
         with contextlib.suppress(OSError):
             showing.print_report(report, sys.stderr)
             sys.stderr.write(problems)
-    return status or outputs.UNWRITTEN_STATUS * bool(problems)
+    return ending.status or outputs.UNWRITTEN_STATUS * bool(problems)
 
 
 def _steps(text: str) -> int:

@@ -1,7 +1,6 @@
 """`unleak run`: watch a Python program."""
 
 import argparse
-import contextlib
 import os
 import re
 from collections import Counter
@@ -13,8 +12,8 @@ from unleak.cli import arguments, commands, outputs
 from unleak.cli.errors import UsageError
 from unleak.findings import Loop, Report, Severity
 from unleak.heap import interpreter
-from unleak.supervisor.job import Job, NotStarted, Supervisor
-from unleak.supervisor.signals import Relay
+from unleak.session import Session
+from unleak.supervisor.job import Job, Supervisor
 from unleak.thresholds.pacing import FEWEST_STEPS
 
 SUMMARY = "run a Python program or a whole job, and report what leaks in it"
@@ -24,7 +23,7 @@ EXAMPLE = "unleak run --steps 200 --html report.html train.py --epochs 3"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     outputs.add_options(parser)
-    parser.add_argument("--stop-on-leak", action="store_true", help="end the program as soon as a leak is certain")
+    parser.add_argument("--stop-on-leak", action="store_true", help="end it between steps once a leak is certain")
     parser.add_argument("--steps", metavar="N", type=steps, default=0, help="end the program after N steps")
     parser.add_argument(
         "--seconds", metavar="N", type=arguments.seconds, default=0, help="stop it as Ctrl-C would, after N s"
@@ -61,7 +60,6 @@ def _given(options: argparse.Namespace) -> list[str]:
 
 def execute(options: argparse.Namespace) -> int:
     command, is_command = program(options, "run")
-    first = _given(options)[0]
     loop = chosen_loop(options)
     destination = outputs.Outputs(options)
     job = Job(
@@ -76,22 +74,18 @@ def execute(options: argparse.Namespace) -> int:
         options.max_growth,
         options.folder and outputs.make_folder(options.folder),
     )
-    with contextlib.closing(Relay()) as relay:  # until the report is written, no signal ends this process
-        supervisor = Supervisor(job, relay)
-        try:
-            result = supervisor.run(report.announce)
-        except NotStarted as error:
-            raise UsageError(f"cannot run {first}: {error}") from None
+    with Session() as session:
+        result, ending = Supervisor(job, session).run(report.announce)
         excess = _excess(result, options.max_growth)
         from unleak.supervisor import ranks
 
         is_failure = bool(excess or outputs.exit_status([result], options.strict, has_failed=False))
-        is_withheld = is_failure and not (supervisor.status or supervisor.stopped_by or ranks.may_fail())
-        ending = " ".join(filter(None, (result.ending, excess, ranks.WITHHELD if is_withheld else "")))
-        status = destination.deliver(replace(result, ending=ending))
+        is_withheld = is_failure and not (ending.status or ending.stop_reason or ranks.may_fail())
+        closing = " ".join(filter(None, (result.ending, excess, ranks.WITHHELD if is_withheld else "")))
+        status = destination.deliver(replace(result, ending=closing))
     status = outputs.LEAK_STATUS if excess else status
-    if supervisor.status or supervisor.stopped_by or not status:
-        return supervisor.status or status
+    if ending.status or ending.stop_reason or not status:
+        return ending.status or status
     if not ranks.may_fail():
         return 0
     ranks.wait_for_others()

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from unleak.findings import Location
+from unleak.findings import Location, Withheld
 from unleak.fix import files, rewriting, trials
 from unleak.fix.files import Originals, Sources
 from unleak.fix.sameness import Expectation
-from unleak.fix.trials import TrialRun
+from unleak.fix.trials import TrialRun, TrialRunner
 from unleak.peak.measuring import PeakJob
 from unleak.peak.results import DeadMemory, PeakReport
 from unleak.sizes import size
@@ -35,18 +35,20 @@ class Lowered:
     evidence: list[str] = field(default_factory=list)
     doubt: str = ""
     last_step: int = 0  # at which the trials were stopped
+    withheld: Withheld | None = None  # from the unedited program
 
 
 class PeakSearch:
-    def __init__(self, job: PeakJob, tell: Callable[[str], None]) -> None:
-        self._job, self._tell = job, tell
+    def __init__(self, job: PeakJob, runner: TrialRunner, tell: Callable[[str], None]) -> None:
+        self._job, self._runner, self._tell = job, runner, tell
         self._originals = Originals(time.time())
 
     def run(self) -> Lowered:
         """All the edits are tried together, since one may help only with another. If that fails, one at a time."""
         self._tell("Measuring")
-        first = trials.run(self._job, {})
+        first = self._runner.run(self._job, {})
         outcome = Lowered(first.report, first.report, first.status, first.last_error, self._originals.read)
+        outcome.withheld = first.withheld
         if first.report.failure or not first.report.saving:
             return outcome
         outcome.last_step = self._job.settings.last_step if first.was_stopped else 0
@@ -59,7 +61,7 @@ class PeakSearch:
         if not findings:
             return outcome
         self._tell("Running it again, to see what varies by itself")
-        expectation = Expectation(first, trials.run(self._job, {}))
+        expectation = Expectation(first, self._runner.run(self._job, {}))
         outcome.evidence, outcome.doubt = expectation.evidence, expectation.doubt
         if len(findings) > 1 and not self._try(findings, first.report.saving, first, expectation, outcome):
             return outcome
@@ -83,7 +85,7 @@ class PeakSearch:
         loop = files.moved(Location(*self._job.settings.loop), self._originals.read, edited)
         limit = trials.time_limit(first)
         settings = self._job.settings._replace(loop=(loop.file, loop.line))
-        trial = trials.run(replace(self._job, settings=settings, seconds=limit), edited)
+        trial = self._runner.run(replace(self._job, settings=settings, seconds=limit), edited)
         if trial.seconds >= limit:
             return trials.TOO_SLOW
         if failure := expectation.difference(trial):

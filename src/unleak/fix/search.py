@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from unleak.edits import Action, Edit
-from unleak.findings import Finding, Location, Report, Severity, Verdict
+from unleak.findings import Finding, Location, Report, Severity, Verdict, Withheld
 from unleak.fix import files, rewriting, trials
 from unleak.fix.files import Originals, Sources
 from unleak.fix.sameness import Expectation
-from unleak.fix.trials import TrialRun
+from unleak.fix.trials import TrialRun, TrialRunner
 from unleak.supervisor.job import Job
 from unleak.thresholds import fixing as thresholds
 
@@ -54,11 +54,12 @@ class FixOutcome:
     evidence: list[str] = field(default_factory=list)  # what was the same
     doubt: str = ""  # why the edits are unverified
     last_step: int = 0  # at which the trials were stopped
+    withheld: Withheld | None = None  # from the unedited program
 
 
 class FixSearch:
-    def __init__(self, job: Job, tell: Callable[[str], None]) -> None:
-        self._job, self._tell = job, tell
+    def __init__(self, job: Job, runner: TrialRunner, tell: Callable[[str], None]) -> None:
+        self._job, self._runner, self._tell = job, runner, tell
         self._files = Originals(time.time())
         self._originals = self._files.read
 
@@ -67,13 +68,13 @@ class FixSearch:
         current = self._diagnose()
         outcome = FixOutcome(current.report, current.report, current.status, current.last_error, self._originals)
         outcome.last_step = self._job.last_step if current.was_stopped else 0
-        expectation = None
+        outcome.withheld, expectation = current.withheld, None
         while finding := next((leak for leak in current.leaks if not _was_treated(leak, outcome)), None):
             candidates = list(self._candidates(finding, outcome.edited, is_stopped=outcome.last_step > 0))
             outcome.treatments.append(Treatment(finding, [], "" if candidates else self._obstacle(finding)))
             if candidates and expectation is None:
                 self._tell("Running it again, to see what varies by itself")
-                expectation = Expectation(current, trials.run(self._job, {}))
+                expectation = Expectation(current, self._runner.run(self._job, {}))
                 outcome.evidence, outcome.doubt = expectation.evidence, expectation.doubt
             for number, candidate in enumerate(candidates, 1):
                 assert expectation
@@ -92,7 +93,7 @@ class FixSearch:
         limit, ways, edited = trials.time_limit(current), {_way(leak) for leak in current.leaks}, candidate.edited
         for rounds_left in reversed(range(thresholds.MOST_HOLDERS)):
             loop = files.moved(Location(*self._job.loop), self._originals, edited)
-            trial = trials.run(replace(self._job, loop=(loop.file, loop.line), seconds=limit), edited)
+            trial = self._runner.run(replace(self._job, loop=(loop.file, loop.line), seconds=limit), edited)
             if harm := trials.TOO_SLOW if trial.seconds >= limit else expectation.difference(trial):
                 return edited, trial, harm
             failure = _remaining(finding, current, trial)
@@ -110,15 +111,15 @@ class FixSearch:
     def _diagnose(self) -> TrialRun[Report]:
         """A long job is stopped soon after its leak is certain, and from then on at a step that shows the leak."""
         if self._job.last_step:
-            return trials.run(self._job, {})
-        first = trials.run(replace(self._job, stop_on_leak=True, leak_patience=thresholds.PATIENCE_SECONDS), {})
+            return self._runner.run(self._job, {})
+        first = self._runner.run(replace(self._job, stop_on_leak=True, leak_patience=thresholds.PATIENCE_SECONDS), {})
         if not (first.was_stopped and first.leaks):
             return first
         steps = max(thresholds.FEWEST_STEPS, *(2 * (leak.proved_step or 0) for leak in first.leaks))
         while True:
             self._tell(f"Checking that {steps:,} steps show the leak")
             self._job = replace(self._job, last_step=steps)
-            if (shorter := trials.run(self._job, {})).leaks or not shorter.was_stopped:
+            if (shorter := self._runner.run(self._job, {})).leaks or not shorter.was_stopped:
                 return shorter
             steps *= thresholds.STEPS_FACTOR
 

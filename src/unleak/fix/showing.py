@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from rich.console import Group, RenderableType
-from rich.padding import Padding
 from rich.text import Text
 
 from unleak.findings import Report
 from unleak.fix.lowering import Lowered
 from unleak.fix.search import FixOutcome, Treatment, rate
-from unleak.report import terminal, words
+from unleak.report import terminal, withheld, words
 from unleak.report.terminal import plain, prose
 from unleak.sizes import size
 from unleak.snapshot.spelling import listed
@@ -23,7 +22,7 @@ def print_outcome(outcome: FixOutcome, stream: TextIO) -> None:
     sections = [Group(*_treatment(treatment)) for treatment in outcome.treatments]
     if outcome.edited:
         sections.append(Group(*_evidence(outcome)))
-    content = Group(_headline(outcome), *(Padding(section, (1, 0, 0, 2)) for section in sections))
+    content = terminal.layout(_headline(outcome), [*sections], withheld.remarks(outcome.withheld, bool(outcome.status)))
     stream.write("\n" + terminal.lines(terminal.console_on(stream), content) + "\n")
     stream.flush()
 
@@ -37,7 +36,8 @@ def print_lowering(outcome: Lowered, stream: TextIO) -> None:
         lines += [prose(finding.explanation), *[plain("Left out: ", "bold") + plain(f"{reason}.")] * bool(reason)]
         sections.append(Group(*lines))
     sections += [Group(*_evidence(outcome))] if outcome.edited else []
-    content = terminal.layout(headline if outcome.edited else _NOT_FIXED, sections, [])
+    remarks = withheld.remarks(outcome.withheld, bool(outcome.status))
+    content = terminal.layout(headline if outcome.edited else _NOT_FIXED, sections, remarks)
     stream.write("\n" + terminal.lines(terminal.console_on(stream), content) + "\n")
     stream.flush()
 

@@ -27,6 +27,8 @@ DISPATCHERS = frozenset(
 )
 # Each may be what `-m` or a console script starts, without being the program.
 RUNNERS = DISPATCHERS | {"accelerate", "deepspeed", "pytest", "_pytest"}
+# A thread whose innermost frame is in one of these is waiting for other threads, processes or requests.
+WAITING_MODULES = frozenset(["threading", "selectors", "asyncio.runners", "socket"])
 PROCESS_START = "multiprocessing.process", "_bootstrap"  # a forked worker never returns to the frames below this one
 BATCH_START = "torch.utils.data._utils.fetch", "fetch"  # it keeps what its calls return until the batch is whole
 

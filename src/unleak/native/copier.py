@@ -10,7 +10,8 @@ import time
 from unleak.native.copies import MemoryCopy
 from unleak.native.heaptrack import Recorder
 from unleak.process.meters import free_memory
-from unleak.supervisor import stopping, tracing
+from unleak.session import tracing
+from unleak.supervisor import stopping
 from unleak.thresholds import native as thresholds
 
 

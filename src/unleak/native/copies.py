@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from unleak.native.heaptrack import Recorder
-from unleak.supervisor.tracing import WORD, RegisterIndex, StoppedThread
+from unleak.session.tracing import WORD, RegisterIndex, StoppedThread
 from unleak.thresholds import native as thresholds
 
 _PRIVATE_MAPPING = re.compile(rb"^(\w+)-(\w+) r(.)(.)p \w+ \S+ \d+ *(.*)$", re.MULTILINE)

@@ -5,7 +5,6 @@ its processes has loaded a program, that gets other variables before its first i
 """
 
 import contextlib
-import ctypes
 import os
 import signal
 import struct
@@ -14,63 +13,59 @@ from pathlib import Path
 
 from unleak.native import CannotRecord, program
 from unleak.native.program import Program
-from unleak.supervisor import tracing
-from unleak.supervisor.tracing import WORD, RegisterIndex, TraceRequest
+from unleak.session import tracing
+from unleak.session.tracing import WORD, RegisterIndex, TraceEvent, TraceRequest
 
-_FORK, _VFORK, _CLONE, _EXEC, _STOP = 1, 2, 3, 4, 128  # the events
-_OPTIONS = sum(1 << event for event in (_FORK, _VFORK, _CLONE, _EXEC))
-_ANY_THREAD = 0x40000000  # __WALL
 _LAST_AUXILIARY = bytes(2 * WORD)
 
 
 class Follower:
     """Only the thread that made it may use it. `enter` gives the environment for a program that is about to run."""
 
-    def __init__(self, wrapper: Program, enter: Callable[[int, Program], Mapping[str, str]]) -> None:
-        self.status: int | None = None
+    def __init__(self, enter: Callable[[int, Program], Mapping[str, str]]) -> None:
         self.fault = ""
         self._enter = enter
-        self._traced: set[int] = set()
-        self.pid, release = _fork_waiting(wrapper)
+        self._wrapper = 0
+        self._traced: set[int] = set()  # but for the wrapper, which its session waits for
+
+    def seize(self, wrapper: int) -> None:
+        self._wrapper = wrapper
         try:
             if not tracing.IS_SUPPORTED:
                 raise OSError(0, "it works only on x86-64")
-            tracing.request(TraceRequest.SEIZE, self.pid, _OPTIONS)
-            self._traced.add(self.pid)
+            tracing.request(TraceRequest.SEIZE, wrapper, tracing.FOLLOW_ALL)
         except OSError as error:
             self.fault = error.strerror or ""
-        os.close(release)
 
     def poll(self) -> bool:
         """Lets go on whatever waits for us. True if anything did."""
         has_news = False
-        for pid in self._traced | ({self.pid} if self.status is None else set()):
+        for pid in set(self._traced):
             try:
-                found, status = os.waitpid(pid, os.WNOHANG | _ANY_THREAD)
+                found, status = os.waitpid(pid, os.WNOHANG | tracing.ANY_THREAD)
             except ChildProcessError:  # a thread that has taken its process's id by an `exec`
                 self._traced.discard(pid)
                 continue
             has_news |= bool(found)
             if found and os.WIFSTOPPED(status):
-                with contextlib.suppress(ProcessLookupError):
-                    self._resume(pid, status >> 16, os.WSTOPSIG(status))
+                self.resume(status, pid)
             elif found:
                 self._traced.discard(pid)
-                self.status = os.waitstatus_to_exitcode(status) if pid == self.pid else self.status
         return has_news
 
-    def _resume(self, pid: int, event: int, number: int) -> None:
-        if event in (_FORK, _VFORK, _CLONE):
-            child = ctypes.create_string_buffer(WORD)
-            tracing.request(TraceRequest.GET_EVENT, pid, child)
-            self._traced.add(*struct.unpack("Q", child))
-        if event == _STOP and number != signal.SIGTRAP:  # as by Ctrl-Z
-            tracing.request(TraceRequest.LISTEN, pid)
-        elif event == _EXEC and not self._goes_on_after_exec(pid):
-            tracing.request(TraceRequest.DETACH, pid)
-            self._traced.discard(pid)
-        else:
-            tracing.request(TraceRequest.CONTINUE, pid, 0 if event else number)
+    def resume(self, status: int, pid: int = 0) -> None:
+        """After a stop, of the wrapper unless `pid` is given."""
+        pid, event, number = pid or self._wrapper, status >> 16, os.WSTOPSIG(status)
+        with contextlib.suppress(ProcessLookupError):
+            if event in tracing.BIRTHS:
+                self._traced.add(tracing.event_thread(pid))
+            if event == TraceEvent.STOP and number != signal.SIGTRAP:  # as by Ctrl-Z
+                tracing.request(TraceRequest.LISTEN, pid)
+            elif event == TraceEvent.EXEC and not self._goes_on_after_exec(pid):
+                tracing.request(TraceRequest.DETACH, pid)
+                self._traced.discard(pid)
+            else:
+                tracing.request(TraceRequest.CONTINUE, pid, 0 if event else number)
 
     def _goes_on_after_exec(self, pid: int) -> bool:
         folder = Path(f"/proc/{pid}")
@@ -84,26 +79,6 @@ class Follower:
                 program.check_linking(started.executable, started.name)
                 _set_environment(pid, len(started.arguments), self._enter(pid, started))
         return False
-
-
-def _fork_waiting(wrapper: Program) -> tuple[int, int]:
-    """The process, and a descriptor whose closing lets it run."""
-    waiting, release = os.pipe()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    if pid := os.fork():
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        os.close(waiting)
-        return pid, release
-    try:
-        os.close(release)
-        os.read(waiting, 1)
-        for number in signal.valid_signals():
-            if callable(signal.getsignal(number)) or number in program.IGNORED_BY_PYTHON:
-                signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        os.execve(wrapper.executable, wrapper.arguments, wrapper.environment)
-    finally:
-        os._exit(127)
 
 
 def _set_environment(pid: int, argument_count: int, environment: Mapping[str, str]) -> None:

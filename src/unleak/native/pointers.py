@@ -15,7 +15,7 @@ from unleak.native import roots
 from unleak.native.blocks import LiveBlocks
 from unleak.native.copies import MemoryCopy
 from unleak.native.roots import NativeRoot, Storage
-from unleak.supervisor.tracing import WORD
+from unleak.session.tracing import WORD
 from unleak.thresholds import native as thresholds
 
 _HEADER_BYTES = 32  # reference counts, an array's length, or the links of Python's collector

@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shutil
-import signal
 import struct
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -17,7 +16,6 @@ from dataclasses import dataclass
 from unleak.native import CannotRecord
 
 PYTHON = re.compile(r"python[\d.]*[dt]?")
-IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # and so to be restored for a program
 _WRAPPER = re.compile(
     r"(?:ba|c|da|fi|k|tc|z)?sh|busybox|env|nice|nohup|time|timeout|taskset|numactl|chrt|ionice|setsid|stdbuf|flock"
     r"|xargs|g?make|just|cargo(?:-.*)?|rustup|uvx?|pixi|micromamba"

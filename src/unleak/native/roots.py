@@ -13,7 +13,7 @@ from unleak.native import modules
 from unleak.native.blocks import LiveBlocks, LoadedModule
 from unleak.native.copies import MemoryCopy
 from unleak.native.stacks import is_runtime_module
-from unleak.supervisor.tracing import WORD, RegisterIndex, StoppedThread
+from unleak.session.tracing import WORD, RegisterIndex, StoppedThread
 
 _THREAD_CONTROL_BYTES = 2304  # glibc's `struct pthread`, with the values of `pthread_setspecific`
 _VECTOR_ENTRY = 2 * WORD  # in glibc's vector of each module's thread-locals

@@ -1,11 +1,8 @@
 """Runs a job under the agent of `unleak peak`, until it has been measured."""
 
-import contextlib
 import os
 import pickle
-import subprocess
-import sys
-import tempfile
+import signal
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,10 +15,12 @@ from unleak.agent.peak.recorder import FINAL, MEASURING, PROBLEM, SETTINGS, SETT
 from unleak.peak import reporting
 from unleak.peak.results import PeakReport
 from unleak.peak_data import PeakSettings
-from unleak.supervisor.job import NotStarted, python_options
-from unleak.supervisor.signals import Relay, describe_ending
+from unleak.process.stop_board import StopBoard
+from unleak.session import Ending, Session
+from unleak.session.launch import python_command
 from unleak.thresholds import peak as thresholds
 
+_STOPPED = "The program was then stopped."
 _POLL_SECONDS = 0.2
 
 
@@ -33,60 +32,45 @@ class PeakJob:
     seconds: float = 0  # after which it is given up, unless 0
 
 
-def measure(job: PeakJob, relay: Relay) -> tuple[PeakReport, int, bool]:
-    """Also the program's status, and whether it was stopped."""
-    with tempfile.TemporaryDirectory(prefix="unleak-") as name:
-        folder = Path(name)
-        (folder / SETTINGS).write_bytes(pickle.dumps(job.settings))
-        command = list(job.command) if job.is_command else [sys.executable, *python_options(), *job.command]
-        try:
-            environment = variables.with_agent(dict(os.environ), {variables.PEAK: name})
-            program = subprocess.Popen(command, env=environment, close_fds=False)
-        except OSError as error:
-            raise NotStarted(error.strerror) from None
-        relay.deliver = program.send_signal
-        relay.take_ignored()
-        was_stopped = _wait(program, folder, job.seconds) or any(folder.glob(f"*{FINAL}"))
-        status = 0 if was_stopped else program.returncode
-        recordings = [
-            pickle.loads(f.read_bytes()) for f in sorted(folder.iterdir()) if f.suffix in (SETTLED, UNSETTLED)
-        ]
-        problems = sorted({file.read_text() for file in folder.glob(f"*{PROBLEM}")})
-    report = reporting.report(recordings, problems, has_failed=bool(status))
-    ending = "The program was then stopped." if was_stopped else describe_ending(status)
-    return replace(report, command=tuple(job.command), ending=ending), status, was_stopped
+def measure(job: PeakJob, session: Session) -> tuple[PeakReport, Ending]:
+    (folder := session.folder / "peak").mkdir()
+    (folder / SETTINGS).write_bytes(pickle.dumps(job.settings))
+    command = list(job.command) if job.is_command else python_command(job.command)
+    session.start(command, variables.with_agent(dict(os.environ), {variables.PEAK: str(folder)}))
+    _wait(session, folder, job.seconds)
+    ending = session.finish()
+    recordings = [pickle.loads(f.read_bytes()) for f in sorted(folder.iterdir()) if f.suffix in (SETTLED, UNSETTLED)]
+    problems = sorted({file.read_text() for file in folder.glob(f"*{PROBLEM}")})
+    report = reporting.report(recordings, problems, has_failed=bool(ending.status))
+    report = replace(report, command=tuple(job.command), ending=str(ending))
+    return replace(report, status=ending.status, withheld=ending.withheld), ending
 
 
-def _wait(program: "subprocess.Popen[bytes]", folder: Path, seconds: float) -> bool:
-    """Whether it had to be ended. A process cannot tell if it is the one that matters, or merely a worker."""
+def _wait(session: Session, folder: Path, seconds: float) -> None:
+    """A process cannot tell if it is the one that matters, or merely a worker. So only a `FINAL` one stops itself."""
     started = changed = time.monotonic()
     names: set[str] = set()
-    while True:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            program.wait(_POLL_SECONDS)
-            return False
+    session.programs = lambda: [int(file.stem) for file in folder.glob(f"*{FINAL}")]
+    session.is_in_step = lambda: _is_measuring(folder)
+    while not session.is_stopping:
+        has_ended = session.wait(_POLL_SECONDS)
         now, present = time.monotonic(), {file.name for file in folder.iterdir()}
         changed, names = (changed if present == names else now), present
         endings = {os.path.splitext(name)[1] for name in names}
-        is_settled = SETTLED in endings and not any(map(_is_running, folder.glob(f"*{MEASURING}")))
-        patience = thresholds.GRACE_SECONDS if FINAL in endings else thresholds.PATIENCE_SECONDS
-        if ((FINAL in endings or is_settled) and now > changed + patience) or 0 < seconds < now - started:
-            _end(program)
-            return True
+        is_settled = SETTLED in endings and not _is_measuring(folder)
+        if FINAL in endings:
+            session.stop(_STOPPED)
+        elif has_ended:
+            return
+        elif (is_settled and now > changed + thresholds.PATIENCE_SECONDS) or 0 < seconds < now - started:
+            # Ctrl-C lets it close its files, but leaves a traceback above the report.
+            session.stop(
+                _STOPPED,
+                signal.SIGTERM if session.is_isolated else signal.SIGINT,
+                StopBoard(str(folder)).note_interrupt,
+            )
+    session.wait()
 
 
-def _is_running(file: Path) -> bool:
-    return psutil.pid_exists(int(file.stem))
-
-
-def _end(program: "subprocess.Popen[bytes]") -> None:
-    """A shell passes no signal on, so each process gets its own. The children go last, or their parent complains."""
-    with contextlib.suppress(psutil.Error):
-        top = psutil.Process(program.pid)
-        processes = [top, *top.children(recursive=True)]
-        for end in (psutil.Process.terminate, psutil.Process.kill):
-            for process in processes:
-                with contextlib.suppress(psutil.Error):
-                    end(process)
-            _, processes = psutil.wait_procs(processes, thresholds.GRACE_SECONDS)
-    program.wait()
+def _is_measuring(folder: Path) -> bool:
+    return any(psutil.pid_exists(int(file.stem)) for file in folder.glob(f"*{MEASURING}"))

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 
 from unleak.edits import Edit
-from unleak.findings import FORMAT, Link, Location
+from unleak.findings import FORMAT, Link, Location, Withheld
 from unleak.peak_data import Phase
 
 
@@ -72,6 +72,8 @@ class PeakReport:
     limits: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
     ending: str = ""
+    status: int = 0  # the program's, and 0 if it was stopped
+    withheld: Withheld | None = None  # if the job was isolated
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"

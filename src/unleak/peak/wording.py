@@ -6,7 +6,7 @@ from typing import NamedTuple
 from unleak.heap.shape import HOST
 from unleak.peak.results import DeadMemory, Peak, PeakReport
 from unleak.peak_data import Part, Phase
-from unleak.report import words
+from unleak.report import withheld, words
 from unleak.sizes import size
 from unleak.thresholds import peak as thresholds
 
@@ -94,6 +94,7 @@ def remarks(report: PeakReport) -> list[str]:
         several,
         *report.limits,
         " ".join(filter(None, (report.measured, report.ending))),
+        *withheld.remarks(report.withheld, has_failed=report.status != 0 and not report.failure),
         "`unleak fix --peak` writes the edits and verifies them." if can_fix else "",
     )
     return [remark for remark in found if remark]

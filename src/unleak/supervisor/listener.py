@@ -38,7 +38,6 @@ from unleak.protocol import (
     Request,
     SnapshotTaken,
     Status,
-    Stop,
     Summary,
     Used,
     Walk,
@@ -68,7 +67,7 @@ class Listener:
         program: int,
         assessment: Assessment,
         on_leak: Callable[[Finding], object],
-        on_last_step: Callable[[], object] = object,
+        on_stop: Callable[[], object] = object,
         common: Common | None = None,
         is_live: bool = False,
     ) -> None:
@@ -80,7 +79,7 @@ class Listener:
         self._common = common or Common(program)
         self._ours, self._agent_end = sockets
         self._on_leak = on_leak
-        self._on_last_step = on_last_step
+        self._on_stop = on_stop
         self._assessment = assessment
         self._children = self._common.children
         self._skipping = Skipping()
@@ -94,6 +93,10 @@ class Listener:
         self._is_cancelled = self._is_slow = self._is_last = self._has_dropped = self._has_dropped_latest = False
         self._judge_in_order = ThreadPoolExecutor(1)
         self._thread = threading.Thread(target=self._serve, daemon=True)
+
+    @property
+    def status(self) -> Status:
+        return self._status
 
     @property
     def has_finished(self) -> bool:
@@ -115,7 +118,7 @@ class Listener:
         self._ours.setblocking(True)
         self._thread.start()
 
-    def tell(self, message: Judged | Crowded | Request | Stop) -> None:
+    def tell(self, message: Judged | Crowded | Request) -> None:
         with contextlib.suppress(OSError):
             channel.send_datagram(self._ours, message, flags=socket.MSG_DONTWAIT)
 
@@ -245,9 +248,9 @@ class Listener:
                     case Status() as status:
                         if status.has_marks > self._status.has_marks:
                             judge.submit(self._assessment.forget)
-                        if status.has_reached_last_step > self._status.has_reached_last_step:
-                            self._on_last_step()
-                        self._status = status
+                        before, self._status = self._status, status
+                        if (status.has_stopped, status.is_paused) > (before.has_stopped, before.is_paused):
+                            self._on_stop()
                         self._budget.is_program_ending = self.has_finished
                         judge.submit(self._update_so_far)
                     case Fulfilled() as fulfilled:

@@ -25,7 +25,7 @@ class Processes:
         top: int,
         assess: Callable[[], Assessment],
         on_leak: Callable[[Finding, Listener], object],
-        on_last_step: Callable[[], object] = object,
+        on_stop: Callable[[], object] = object,
         is_live: bool = False,
     ) -> None:
         """`top` is the process that the job began with. With `is_live`, `so_far` may be asked at any time."""
@@ -33,7 +33,7 @@ class Processes:
         self._top = top
         self._assess = assess
         self._on_leak = on_leak
-        self._on_last_step = on_last_step
+        self._on_stop = on_stop
         self._is_live = is_live
         self._common = Common(top)
         self._running: dict[int, Listener] = {}  # by pid
@@ -50,7 +50,7 @@ class Processes:
             self.has_certain_leak = True
             self._on_leak(finding, listener)
 
-        listener = Listener(sockets, pid, self._assess(), on_leak, self._on_last_step, self._common, self._is_live)
+        listener = Listener(sockets, pid, self._assess(), on_leak, self._on_stop, self._common, self._is_live)
         listener.start(descriptor)
         with self._lock:
             earlier, self._running[pid] = self._running.get(pid), listener

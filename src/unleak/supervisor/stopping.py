@@ -15,8 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from unleak.supervisor import tracing
-from unleak.supervisor.tracing import RegisterIndex, StoppedThread, TraceRequest
+from unleak.session import tracing
+from unleak.session.tracing import RegisterIndex, StoppedThread, TraceRequest
 
 _T = TypeVar("_T")
 _STOP_SECONDS = 0.5

@@ -3,7 +3,6 @@
 WARM_UP_STEPS = 2  # the first makes the optimizer's state, and the second is the first to run with it
 MEASURED_STEPS = 2  # so that what one leaves behind is seen to be freed in the next
 PATIENCE_SECONDS = 20.0  # for a better kind of step, once a loop without an optimizer has been measured
-GRACE_SECONDS = 10.0  # for a job to end by itself
 
 LINES_PER_READING = 20_000  # after which the allocator's log is read, so that it stays small
 MOST_MARKS = 200_000  # in one step. Beyond that only calls of the framework are marked

@@ -15,6 +15,7 @@ from unleak.frameworks.launchers import process_name
 from unleak.heap.roots import Root
 from unleak.peak_data import Census, Mark, PeakRecording, PeakSettings, Place, StepKind
 from unleak.process import copies
+from unleak.process.stop_board import StopBoard
 from unleak.snapshot import census
 from unleak.thresholds import peak as thresholds
 
@@ -40,6 +41,8 @@ class PeakRecorder:
         self.kind = StepKind.LOOP
         self.ran: set[Place] = set()
         self.idle_optimizers: set[int] = set()  # that have yet to step
+        self._board = StopBoard(folder)
+        self._is_over = False
         self._path = os.path.join(folder, str(os.getpid()))
         self._counters = frameworks.device_counters()
         self._sites: list[Hashable] = []  # the last is the current one
@@ -65,6 +68,7 @@ class PeakRecorder:
         self._sites.append(site)
         if kind > StepKind.LOOP:
             self._write(MEASURING, b"")
+            self._board.join(place)
 
     def end_step(self, site: Hashable) -> bool:
         """After it. Whether the program is to end."""
@@ -80,9 +84,15 @@ class PeakRecorder:
                 self.save(SETTLED if self.kind > StepKind.LOOP or self._turns_over() else UNSETTLED)
                 self.is_measuring = False
                 self._forget()
-        if is_over := is_final and not self.is_measuring and self._steps >= self.settings.last_step:
+        if is_final and not self.is_measuring and self._steps >= self.settings.last_step:
+            self._is_over = True
             self._write(FINAL, b"")
-        return is_over
+        return self._is_over
+
+    def at_exit(self) -> None:
+        is_ours = self._path.endswith(f"{os.sep}{os.getpid()}")  # and not inherited by a fork
+        if is_ours and (self._is_over or (self._sites and os.getpid() in self._board.interrupted())):
+            self._board.exit_as_stopped()
 
     def _turns_over(self) -> bool:
         """Whether the loop replaces arrays, as one that computes does. One that prepares data only adds them."""

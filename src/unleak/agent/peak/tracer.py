@@ -22,6 +22,7 @@ from unleak.heap.roots import Anchor, Root, frame_root
 from unleak.journal import blocks, liveness
 from unleak.peak_data import Mark, Phase, Place, StepKind
 from unleak.process.copies import describe_failure
+from unleak.process.stop_board import STOPPED_STATUS
 from unleak.snapshot.census import MAIN, Known
 from unleak.thresholds import peak as thresholds
 
@@ -76,6 +77,7 @@ class PeakTracer:
         self._exhausted = 0  # the id of the latest out-of-memory error
 
     def start(self) -> None:
+        atexit.register(self._recorder.at_exit)
         atexit.register(self.guarded, self._at_exit)
         os.register_at_fork(after_in_child=self._stop)
         sys.settrace(self._on_call)
@@ -217,7 +219,7 @@ class PeakTracer:
     def _end_step(self, site: Hashable) -> None:
         if self._recorder.end_step(site):
             self._stop()
-            raise SystemExit
+            raise SystemExit(STOPPED_STATUS)
 
     def _on_error(self, error: BaseException, entry: Any) -> None:
         backwards = sum(call.phase is Phase.BACKWARD for call in self._calls)

@@ -5,10 +5,11 @@ import os
 import platform
 import struct
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 IS_SUPPORTED = platform.machine() == "x86_64"
 WORD = 8
+ANY_THREAD = 0x40000000  # __WALL, for `waitpid`
 
 _ptrace = ctypes.CDLL(None, use_errno=True).ptrace
 _ptrace.argtypes, _ptrace.restype = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p], ctypes.c_long
@@ -20,10 +21,26 @@ class TraceRequest(IntEnum):
     GET_REGISTERS = 12
     SET_REGISTERS = 13
     DETACH = 17
+    NEXT_SYSCALL = 24  # continue, until a system call begins or ends
     GET_EVENT = 0x4201
+    GET_REGISTER_SET = 0x4204
+    SET_REGISTER_SET = 0x4205
     SEIZE = 0x4206
     INTERRUPT = 0x4207
     LISTEN = 0x4208
+
+
+class TraceEvent(IntEnum):
+    FORK = 1
+    VFORK = 2
+    CLONE = 3
+    EXEC = 4
+    SECCOMP = 7
+    STOP = 128
+
+
+BIRTHS = (TraceEvent.FORK, TraceEvent.VFORK, TraceEvent.CLONE)
+FOLLOW_ALL = sum(1 << event for event in (*BIRTHS, TraceEvent.EXEC))  # options for `SEIZE`
 
 
 class RegisterIndex(IntEnum):
@@ -40,9 +57,21 @@ class StoppedThread(NamedTuple):
     registers: tuple[int, ...]
 
 
-def request(what: TraceRequest, thread: int, data: "int | ctypes.Array[ctypes.c_char]" = 0) -> None:
-    if _ptrace(what, thread, None, data) < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+def request(what: TraceRequest, thread: int, data: "int | ctypes.Array[Any]" = 0, address: int = 0) -> None:
+    if _ptrace(what, thread, address, data) < 0:
+        raise last_error()
+
+
+def last_error() -> OSError:
+    """Of a call through ctypes."""
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def event_thread(thread: int) -> int:
+    """After a birth, the new thread. After an `exec`, the id that the thread had before."""
+    message = (ctypes.c_ulong * 1)()
+    request(TraceRequest.GET_EVENT, thread, message)
+    return int(message[0])
 
 
 def stopped_thread(thread: int) -> StoppedThread:

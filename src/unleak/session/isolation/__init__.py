@@ -1,0 +1,155 @@
+"""Runs a job so that it changes nothing outside itself, with no privilege and no namespace.
+
+A seccomp filter stops the job's threads at each system call that could change a file or reach the network. A tracer,
+which is a process of its own, gives the call a path in a scratch folder, or answers it. If the tracer dies, the kernel
+kills the job, and without a tracer those calls fail. So nothing is ever undone, and a kill leaves nothing half done.
+"""
+
+import contextlib
+import ctypes
+import gc
+import itertools
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from unleak.findings import Withheld
+from unleak.frameworks import services
+from unleak.process.channel import Stream, stream_pair
+from unleak.session.isolation import landlock, syscalls
+from unleak.session.isolation.file_calls import FileCalls
+from unleak.session.isolation.listings import Listings
+from unleak.session.isolation.network import Network
+from unleak.session.isolation.overlay import Overlay
+from unleak.session.isolation.paths import Resolver
+from unleak.session.isolation.scratch import Scratch
+from unleak.session.isolation.tracer import JobTracer
+from unleak.session.launch import NotIsolated, fork
+from unleak.session.tracing import last_error
+
+_SET_PARENT_DEATH_SIGNAL, _SET_DUMPABLE, _SET_NO_NEW_PRIVILEGES, _SET_TRACER = 1, 4, 38, 0x59616D61  # for `prctl`
+_MOST_LISTED = 1_000  # changes, and refused addresses
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Isolation:
+    def __init__(self, allows_network: bool, announce: Callable[[str], None]) -> None:
+        """`announce` gets the first address that is refused, at once, since a job may then wait for ever."""
+        if sys.platform != "linux" or not syscalls.IS_SUPPORTED:
+            raise NotIsolated("that takes Linux on x86-64 or 64-bit Arm")
+        try:
+            self.scratch = Scratch()
+        except OSError as error:
+            raise NotIsolated(f"no folder for its writes could be made ({error.strerror}; set TMPDIR)") from None
+        # Bytecode would be thrown away anyway, and writing it would make the job's imports slow. See `tracer`.
+        self.variables = {"PYTHONDONTWRITEBYTECODE": "1"} | ({} if allows_network else services.OFFLINE_SWITCHES)
+        self._allows_network, self._announce = allows_network, announce
+        self._supervisor = os.getpid()
+        ours, theirs = stream_pair()
+        with theirs:
+            self._tracer = fork(lambda: self._trace(Stream(theirs)))
+        self._stream = Stream(ours)
+
+    def enter(self) -> None:
+        """In the job's first process, before it becomes the program."""
+        _prctl(_SET_DUMPABLE, 1)
+        _prctl(_SET_TRACER, self._tracer)  # for Yama. It fails where there is none
+        self._stream.send(os.getpid())
+        if refusal := self._stream.receive(str):
+            raise NotIsolated(f"this system does not let unleak trace it (ptrace: {refusal})")
+        program = ctypes.create_string_buffer(code := syscalls.change_filter())
+        header = ctypes.create_string_buffer(syscalls.filter_header(code, ctypes.addressof(program)))
+        arguments = syscalls.SET_SECCOMP, syscalls.FILTER_MODE, ctypes.addressof(header)
+        if _prctl(_SET_NO_NEW_PRIVILEGES, 1) or _prctl(*arguments):
+            raise NotIsolated(f"this system does not let unleak filter its calls (seccomp: {last_error().strerror})")
+        try:
+            landlock.restrict(self.scratch.roots)
+            self._try_a_change()
+        except OSError as error:
+            raise NotIsolated(f"a trial write did not go to its scratch folder ({error.strerror})") from None
+
+    def finish(self) -> Withheld:
+        """Ends whatever is left of the job, which cannot go on without its tracer."""
+        os.kill(self._tracer, signal.SIGTERM)
+        with self._stream.connection:
+            try:
+                while not isinstance(message := self._stream.receive(object), Withheld):
+                    pass
+            except (EOFError, OSError):
+                message = Withheld(notes=("unleak's tracer was killed, and the job with it.",))
+        os.waitpid(self._tracer, 0)
+        return message
+
+    def _try_a_change(self) -> None:
+        probe = self.scratch.roots[0] + b"-probe"
+        os.mkdir(probe)
+        try:
+            os.stat(probe)
+            os.stat(self.scratch.layer_for(probe) + probe)
+        finally:
+            os.rmdir(probe)
+
+    def _trace(self, stream: Stream) -> NoReturn:
+        """The life of the tracer's process. SIGTERM ends it, which it also gets if the supervisor dies."""
+        os.setsid()  # out of the reach of Ctrl-C and Ctrl-Z
+        gc.freeze()  # so that no file object of the supervisor's closes a descriptor whose number is in use again
+        kept = sorted({2, stream.connection.fileno(), *self.scratch.locks})
+        for low, high in itertools.pairwise([-1, *kept, os.sysconf("SC_OPEN_MAX")]):
+            if low + 1 < high:
+                os.closerange(low + 1, high)
+        notes: dict[str, None] = {}
+        refused: dict[str, None] = {}
+
+        def refuse(address: str) -> None:
+            if not refused:
+                with contextlib.suppress(OSError):
+                    self._announce(address)
+            if len(refused) < _MOST_LISTED:
+                refused[address] = None
+
+        overlay = Overlay(self.scratch, notes.setdefault)
+        resolver = Resolver(overlay)
+        listings = Listings(overlay, resolver)
+        network = Network(overlay, resolver, self._supervisor, self._allows_network, refuse)
+        handlers = FileCalls(overlay, resolver, listings).handlers | network.handlers
+        tracer = JobTracer(handlers, lambda: bool(overlay.bound) or listings.has_listed, notes.setdefault)
+        try:
+            self._serve(stream, tracer)
+            changes = sorted(overlay.changes(), key=lambda change: change.path)
+            unlisted = max(len(changes) - _MOST_LISTED, 0)
+            listed = tuple(changes[:_MOST_LISTED])
+            stream.send(Withheld(listed, unlisted, tuple(refused), tuple(notes), self._allows_network))
+        finally:
+            if os.getppid() != self._supervisor:
+                self.scratch.remove()
+            os._exit(0)
+
+    def _serve(self, stream: Stream, tracer: JobTracer) -> None:
+        def end(*_: object) -> NoReturn:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            raise SystemExit
+
+        try:
+            signal.signal(signal.SIGTERM, end)
+            _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            if os.getppid() == self._supervisor:
+                try:
+                    tracer.seize(stream.receive(int))
+                    stream.send("")
+                except OSError as error:
+                    stream.send(error.strerror)
+                tracer.run()
+                while True:
+                    signal.pause()
+        except (SystemExit, EOFError):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        finally:
+            tracer.kill_all()
+
+
+def _prctl(*arguments: int) -> int:
+    return int(_libc.prctl(*map(ctypes.c_ulong, (*arguments, 0, 0, 0)[:5])))

@@ -1,0 +1,67 @@
+"""Makes the job's own version of a file of the user's."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import stat
+from collections.abc import Callable
+
+from unleak.session.isolation.threads import failure
+from unleak.sizes import size
+
+_CLONE = 0x40049409  # FICLONE
+_BLOCK_BYTES = 512  # the unit of `st_blocks`
+
+
+def copy_file(
+    source: bytes, target: bytes, status: os.stat_result, with_content: bool, note: Callable[[str], None]
+) -> None:
+    """Of a folder, which must exist at `target`, only the owner, mode and times are copied."""
+    if stat.S_ISLNK(status.st_mode):
+        os.symlink(os.readlink(source), target)
+    elif stat.S_ISREG(status.st_mode):
+        try:
+            with open(target, "xb") as copy:
+                if with_content:
+                    _copy_content(source, copy.fileno(), status, note)
+        except OSError:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(target)
+            raise
+    with contextlib.suppress(OSError):  # only root can give it away
+        os.lchown(target, status.st_uid, status.st_gid)
+    shutil.copystat(source or b"/", target, follow_symlinks=False)  # type: ignore[arg-type, unused-ignore]
+
+
+def _copy_content(source: bytes, copy: int, status: os.stat_result, note: Callable[[str], None]) -> None:
+    """Blocks are shared where the file system can. Holes stay holes: a database's file may be mostly one."""
+    with open(source, "rb", buffering=0) as original:
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(copy, _CLONE, original.fileno())
+            return
+        disk, needed = os.fstatvfs(copy), status.st_blocks * _BLOCK_BYTES
+        if 2 * needed > disk.f_bavail * disk.f_frsize:  # other jobs need that disk too
+            note(
+                f"The job opened {os.fsdecode(source)} for writing, and there is no room for a copy of its "
+                f"{size(needed)}. Open it read-only, or set TMPDIR to a larger disk."
+            )
+            raise failure(errno.ENOSPC)
+        os.ftruncate(copy, status.st_size)
+        position = 0
+        while (start := _next_data(original.fileno(), position)) is not None:
+            length = original.seek(start, os.SEEK_HOLE) - start
+            os.lseek(copy, start, os.SEEK_SET)
+            if not (sent := os.sendfile(copy, original.fileno(), start, length)):
+                break
+            position = start + sent
+
+
+def _next_data(descriptor: int, position: int) -> int | None:
+    try:
+        return os.lseek(descriptor, position, os.SEEK_DATA)
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        return None
