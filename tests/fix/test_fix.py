@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 from conftest import TORCH, UNLEAK, needs_llvm
+from support.jobs import running, wait_until
 
 from unleak.fix import files
 
@@ -40,7 +41,7 @@ def said(outcome):
 def test_without_write_it_gives_a_patch_and_changes_no_file(workspace):
     outcome = fix(workspace, VIEWS, "--patch", "cure.diff")
     assert (outcome.status, added(outcome)) == (0, ["edges.append(field[:2].copy())  # the boundary"]), outcome.stderr
-    assert "side effects" in outcome.stderr.splitlines()[0] and "FIXED, from 400." in outcome.stderr
+    assert "changes no file" in outcome.stderr.splitlines()[0] and "FIXED, from 400." in outcome.stderr
     assert sorted(os.listdir(workspace.folder)) == ["cure.diff", "program.py"]
     assert (workspace.folder / "program.py").read_text() == VIEWS.lstrip("\n")
     subprocess.run(["git", "apply", "cure.diff"], cwd=workspace.folder, check=True)
@@ -66,16 +67,12 @@ def test_a_file_that_has_changed_is_refused_and_so_are_the_others(tmp_path):
     assert [path.read_text() for path in sorted(tmp_path.iterdir())] == ["old", "the user's"]
 
 
-def test_ctrl_c_leaves_everything_as_it_was(workspace):
-    source = (
-        VIEWS
-        + "import os, time\nif os.path.exists('ran'):\n    open('ran', 'w').write(str(os.getpid()))\n    time.sleep(200)\nopen('ran', 'w')\n"
-    )
-    process = workspace.start(*UNLEAK, "fix", "--write", workspace.write(source))
-    marker = workspace.folder / "ran"
-    while process.poll() is None and not (marker.exists() and marker.read_text()):
-        psutil.cpu_percent(0.05)
-    program = psutil.Process(int(marker.read_text()))
+@pytest.mark.parametrize("options", [(), ("--in-place",)])
+def test_ctrl_c_leaves_everything_as_it_was(workspace, options):
+    source = VIEWS + "import subprocess\nif edges[0].base is None:\n    subprocess.run(['sleep', '200'])\n"
+    process = workspace.start(*UNLEAK, "fix", "--write", *options, workspace.write(source))
+    wait_until(lambda: running(process, "sleep"))
+    (program,) = running(process, "sleep")
     process.send_signal(signal.SIGINT)
     assert workspace.finish(process).status == -signal.SIGINT
     assert not program.is_running() or program.status() == psutil.STATUS_ZOMBIE

@@ -12,7 +12,7 @@ from unleak.heap import passive
 from unleak.process import channel
 from unleak.process.meters import Meters
 from unleak.process.with_gil import is_quiet, read_counters
-from unleak.protocol import Crowded, Judged, Request, Stop
+from unleak.protocol import Crowded, Ended, Judged, Request
 
 
 def turns_of_another_thread(work):
@@ -64,11 +64,11 @@ def test_every_message_for_the_agent_arrives():
     messages = [Judged(True, True), Crowded(True), *Request]
     supervisors, agents = channel.datagram_pair()
     with supervisors, agents:
-        for message in (*messages, Stop()):
+        for message in (*messages, Ended()):
             channel.send_datagram(supervisors, message)
         assert not is_quiet(agents.fileno())
         *received, last = channel.AgentSocket(agents.fileno()).receive()
-        assert (received, type(last), is_quiet(agents.fileno())) == (messages, Stop, True)
+        assert (received, type(last), is_quiet(agents.fileno())) == (messages, Ended, True)
 
 
 def test_a_closed_connection_is_noticed():

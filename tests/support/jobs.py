@@ -33,6 +33,13 @@ def wait_until(condition, seconds=60):
         time.sleep(0.02)
 
 
+def running(process, name):
+    """Those of its descendants that have this name."""
+    with contextlib.suppress(psutil.Error):
+        return [child for child in psutil.Process(process.pid).children(recursive=True) if child.name() == name]
+    return []
+
+
 class Job:
     def __init__(self, workspace, process):
         self.workspace, self.process, self.pid = workspace, process, process.pid

@@ -263,20 +263,19 @@ class LoopAgent(Agent):
         stopper.look()
         if not stopper.is_wanted:
             return False
-        is_in_step, roots = False, []
+        tops = frames.other_tops()
         for tracer in tracers:
             tracer.pacer.last_step = tracer.pacer.last_step or sys.maxsize
-            top = sys._current_frames().get(tracer.hook.thread)
-            if top is None or tracer.tree is None or tracer.hook.thread in stopper.stopped_threads:
-                continue
-            if not tracer.is_open and self.is_running:
+            is_closed = tracer.tree and not (tracer.is_open or tracer.hook.thread in stopper.stopped_threads)
+            if is_closed and self.is_running and (top := tops.get(tracer.hook.thread)):
                 tracer.is_for_collect = False
                 tracer.open(top)
                 tracer.hook.set(tracer.callback)
-            roots += [tracer.root] if tracer.root and self._awaits_calls(tracer) else []
-            is_in_step |= any(_is_in(frame, root.span) for root in roots for frame in frames.stack(top))
-        if not is_in_step:
-            stopper.stop_if_idle(roots)
+        loops = [loop for nest in list(self._tree.nests.values()) for loop in list(nest.loops.values())]
+        served = [loop for loop in loops if loop.span.is_call and not loop.has_ended and stopper.is_named(loop)]
+        running = [frame for top in tops.values() for frame in frames.stack(top)] if served else []
+        if served and not any(_is_in(frame, loop.span) for loop in served for frame in running):
+            stopper.stop_between_calls()
         return bool(stopper.stopped_threads)
 
     def _is_in_order(self, tracer: ThreadTracer) -> bool:

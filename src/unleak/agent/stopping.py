@@ -2,10 +2,8 @@
 
 import ctypes
 import os
-import sys
 import threading
 import time
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import NoReturn
 
@@ -13,6 +11,7 @@ from unleak.agent.connection import Connection
 from unleak.agent.loops import TracedLoop
 from unleak.agent.pacer import is_counted
 from unleak.frameworks.launchers import WAITING_MODULES
+from unleak.heap import frames
 from unleak.heap.interpreter import python_function
 from unleak.process import writing
 from unleak.process.stop_board import STOPPED_STATUS, StopBoard, StopRequest
@@ -73,10 +72,12 @@ class Stopper:
             self._connection.update(has_stopped=True)
         self._exit()
 
-    def stop_if_idle(self, roots: Iterable[TracedLoop]) -> None:
+    def is_named(self, loop: TracedLoop) -> bool:
+        return self.request is not None and _place(loop) in self.request.loops
+
+    def stop_between_calls(self) -> None:
         """From unleak's thread, when no step is running: a server may never get another request."""
-        is_asked = self.request and any(_place(loop) in self.request.loops for loop in roots)
-        if is_asked and not (self._is_child or self.stopped_threads) and _is_main_waiting():
+        if not (self._is_child or self.stopped_threads) and _is_main_waiting():
             self._connection.update(has_stopped=True)
             self._end_main_thread()
 
@@ -99,8 +100,8 @@ class Stopper:
             self.look()
         if (request := self.request) is None or is_workers != (self._is_child and request.pauses_workers):
             return False
-        if _place(loop) not in request.loops:
-            is_inside = any(_place(outer) in request.loops for outer in loop.outer_loops())
+        if not self.is_named(loop):
+            is_inside = any(map(self.is_named, loop.outer_loops()))
             if is_inside or not (request.any_model_loop and has_steps and loop.calls_model):
                 return False
         if loop not in self._agreed:  # steps that were estimated cannot be compared with another process's
@@ -149,5 +150,5 @@ def _may_be_within_a_step(loop: TracedLoop) -> bool:
 
 
 def _is_main_waiting() -> bool:
-    top = sys._current_frames().get(threading.main_thread().ident or 0)
+    top = frames.other_tops().get(threading.main_thread().ident or 0)
     return top is None or top.f_globals.get("__name__") in WAITING_MODULES

@@ -30,7 +30,7 @@ from unleak.session.launch import NotIsolated, fork
 from unleak.session.tracing import last_error
 
 _SET_PARENT_DEATH_SIGNAL, _SET_DUMPABLE, _SET_NO_NEW_PRIVILEGES, _SET_TRACER = 1, 4, 38, 0x59616D61  # for `prctl`
-_MOST_LISTED = 1_000  # changes, and refused addresses
+_MOST_LISTED = 10_000  # changes, and refused addresses. A saved report must stay small enough to be opened
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -115,7 +115,7 @@ class Isolation:
         listings = Listings(overlay, resolver)
         network = Network(overlay, resolver, self._supervisor, self._allows_network, refuse)
         handlers = FileCalls(overlay, resolver, listings).handlers | network.handlers
-        tracer = JobTracer(handlers, lambda: bool(overlay.bound) or listings.has_listed, notes.setdefault)
+        tracer = JobTracer(handlers, lambda: overlay.has_changes or listings.has_listed, notes.setdefault)
         try:
             self._serve(stream, tracer)
             changes = sorted(overlay.changes(), key=lambda change: change.path)

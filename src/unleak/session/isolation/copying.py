@@ -32,7 +32,7 @@ def copy_file(
             raise
     with contextlib.suppress(OSError):  # only root can give it away
         os.lchown(target, status.st_uid, status.st_gid)
-    shutil.copystat(source or b"/", target, follow_symlinks=False)  # type: ignore[arg-type, unused-ignore]
+    shutil.copystat(source, target, follow_symlinks=False)
 
 
 def _copy_content(source: bytes, copy: int, status: os.stat_result, note: Callable[[str], None]) -> None:

@@ -25,7 +25,8 @@ from unleak.session.tracing import WORD
 Handler = Callable[[SystemCall], Replacement | None]  # None lets the call go on
 
 _NO_REPLACE = 1  # of `renameat2`
-_MODIFIED_OFFSET, _STATX_MODIFIED_OFFSET = 88, 112  # in the results of `stat` and `statx`
+# The offsets of the mode and of the time of the last change, in the results of `stat` and of `statx`.
+_IN_STAT, _IN_STATX = (16 if os.uname().machine == "aarch64" else 24, 88), (28, 112)
 _FIRST_LINE_BYTES = 256  # that the kernel reads of a script
 
 
@@ -70,10 +71,10 @@ class FileCalls:
             ("inotify_add_watch", self._look_up, second),
             ("faccessat", self._look_up, relative),
             ("faccessat2", self._look_up, with_flags(3)),
-            ("stat", self._stat, first, 1, _MODIFIED_OFFSET),
-            ("lstat", self._stat, link, 1, _MODIFIED_OFFSET),
-            ("newfstatat", self._stat, with_flags(3), 2, _MODIFIED_OFFSET),
-            ("statx", self._stat, with_flags(2), 4, _STATX_MODIFIED_OFFSET),
+            ("stat", self._stat, first, 1, _IN_STAT),
+            ("lstat", self._stat, link, 1, _IN_STAT),
+            ("newfstatat", self._stat, with_flags(3), 2, _IN_STAT),
+            ("statx", self._stat, with_flags(2), 4, _IN_STATX),
             ("readlink", self._read_link, link),
             ("readlinkat", self._read_link, relative_link),
             ("getcwd", self._working_folder),
@@ -118,16 +119,17 @@ class FileCalls:
     def _look_up(self, where: PathArgument, call: SystemCall) -> Replacement | None:
         return _diverted(where, call, self._find(where, call))
 
-    def _stat(self, where: PathArgument, result: int, offset: int, call: SystemCall) -> Replacement | None:
+    def _stat(self, where: PathArgument, result: int, offsets: tuple[int, int], call: SystemCall) -> Replacement | None:
         """A folder's time must show the job's changes, since Python's importer lists it again only then."""
         path = self._find(where, call)
-        modified = self._overlay.modified.get(path.place.seen)
-        if modified is None or self._overlay.is_own(path.place):
+        if not (stand_in := self._overlay.stand_ins.get(path.place.real)):
             return _diverted(where, call, path)
 
         def finish(done: int) -> int:
-            if done == 0:
-                call.thread.write(call.arguments[result] + offset, struct.pack("qq", *divmod(modified, 10**9)))
+            status = os.stat(stand_in)
+            fields = struct.pack("H", status.st_mode), struct.pack("qq", *divmod(status.st_mtime_ns, 10**9))
+            for offset, field in zip(offsets, fields, strict=True) if done == 0 else ():
+                call.thread.write(call.arguments[result] + offset, field)
             return done
 
         return call.changed({where.at: path.at(path.place.real)}, finish)
@@ -166,7 +168,8 @@ class FileCalls:
     def _open(self, where: PathArgument, call: SystemCall) -> Replacement | None:
         flags = os.O_CREAT | os.O_WRONLY | os.O_TRUNC if call.name == "creat" else call.arguments[where.at + 1]
         is_new = flags & os.O_CREAT and flags & os.O_EXCL
-        path = self._find(where._replace(follows=not (flags & os.O_NOFOLLOW or is_new)), call)
+        is_entry = is_new or (flags & os.O_CREAT and call.thread.read_text(call.arguments[where.at]).endswith(b"/"))
+        path = self._find(where._replace(follows=not flags & os.O_NOFOLLOW), call, bool(is_entry))
         place, overlay = path.place, self._overlay
         if not flags & WRITING or flags & os.O_PATH:
             return _diverted(where, call, path)
@@ -264,7 +267,7 @@ class FileCalls:
                 raise failure(errno.EPERM)
             if not is_owner or name == "truncate":
                 check_access(place.real, os.W_OK)
-            if not place.seen or stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+            if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
                 return b""
         return self._overlay.claim(place)
 

@@ -9,7 +9,6 @@ import contextlib
 import errno
 import os
 import stat
-import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -30,10 +29,18 @@ class Overlay:
     def __init__(self, scratch: Scratch, note: Callable[[str], None]) -> None:
         self.scratch = scratch
         self.bound: dict[bytes, dict[bytes, bytes]] = {}  # by the folder as seen, and then by name: the real path
-        self.modified: dict[bytes, int] = {}  # when each of the user's folders last gained or lost an entry
+        # A folder of the user's keeps its inode, by which programs check their way back up a tree. If the job changes its
+        # mode or its time, an empty stand-in has those. These go by the folder's real path.
+        self.stand_ins: dict[bytes, bytes] = {}
         self.version = 0  # it rises whenever a path to a folder may have come to mean another
         self._moved: dict[bytes, bytes] = {}  # the user's files and folders, by real path: where they are seen
+        self._has_changed_folder = False
         self._note = note
+
+    @property
+    def has_changes(self) -> bool:
+        """That a lookup could miss."""
+        return bool(self.bound) or self._has_changed_folder
 
     def real_of(self, seen: bytes) -> bytes:
         folder = real = b""
@@ -80,21 +87,18 @@ class Overlay:
         """Where the kernel is to create a file without a name."""
         if self.is_own(folder):
             return folder.real
-        check_access(folder.real, os.W_OK | os.X_OK)
+        self._check_writable(folder.real)
         return os.path.dirname(self._slot_with_folder(folder.seen + b"/"))
 
     def claim(self, place: FilePlace, with_content: bool = True) -> bytes:
         """The job's own version of something that exists."""
         if self.is_own(place):
             return place.real
-        status, slot = os.lstat(place.real or b"/"), self._slot_with_folder(place.seen)
+        status = os.lstat(place.real or b"/")
         if stat.S_ISDIR(status.st_mode):
-            names = self.bound.setdefault(place.seen, {})
-            for name in os.listdir(place.real or b"/"):
-                names.setdefault(name, place.real + b"/" + name)
-            os.makedirs(slot, exist_ok=True)
-            self.version += 1
-        copy_file(place.real, slot, status, with_content, self._note)
+            self._has_changed_folder = True
+            return self._stand_in(place.real)
+        copy_file(place.real, slot := self._slot_with_folder(place.seen), status, with_content, self._note)
         self._bind(place.seen, slot)
         return slot
 
@@ -144,11 +148,11 @@ class Overlay:
         for folder, names in self.bound.items():
             for name, real in names.items():
                 seen = folder + b"/" + name
-                if real != seen:
-                    yield from self._changes_at(seen, real)
+                with contextlib.suppress(OSError):  # the job has made it unreadable
+                    yield from self._changes_at(seen, real) if real != seen else ()
 
     def _changes_at(self, seen: bytes, real: bytes) -> Iterator[FileChange]:
-        before, after = status_of(seen), status_of(real)
+        before, after = os.lstat(seen) if os.path.lexists(seen) else None, status_of(real)
         if after is None:
             yield from [FileChange(os.fsdecode(seen), "removed")] if before else []
         elif stat.S_ISDIR(after.st_mode) and self.scratch.layer_of(real):
@@ -171,7 +175,6 @@ class Overlay:
         if status := status_of(slot := self._slot(seen)):
             (remove_tree if stat.S_ISDIR(status.st_mode) else os.unlink)(slot)
         self.bound.pop(seen, None)
-        self.modified.pop(seen, None)
 
     def _bind(self, seen: bytes, real: bytes) -> None:
         folder, _, name = seen.rpartition(b"/")
@@ -206,13 +209,25 @@ class Overlay:
         self._moved = {real: moved(seen) for real, seen in self._moved.items()}
 
     def _touch_folder(self, place: FilePlace) -> None:
-        self.modified[place.seen.rpartition(b"/")[0]] = time.time_ns()
+        if not self.scratch.layer_of(folder := self.real_of(place.seen.rpartition(b"/")[0])):
+            os.utime(self._stand_in(folder))
+
+    def _stand_in(self, folder: bytes) -> bytes:
+        if folder not in self.stand_ins:
+            os.mkdir(stand_in := b"%s/folder-%d" % (self.scratch.roots[0], len(self.stand_ins)))
+            self.stand_ins[folder] = stand_in
+            copy_file(folder or b"/", stand_in, os.stat(folder or b"/"), False, self._note)
+        return self.stand_ins[folder]
+
+    def _check_writable(self, folder: bytes) -> os.stat_result:
+        """Only its owner can have changed its mode."""
+        status = os.stat(folder or b"/")
+        check_access(self.stand_ins.get(folder, folder) if status.st_uid == os.geteuid() else folder, os.W_OK | os.X_OK)
+        return status
 
     def _check_folder(self, place: FilePlace) -> None:
         """The job may do only what the user may."""
-        folder = self.real_of(place.seen.rpartition(b"/")[0]) or b"/"
-        check_access(folder, os.W_OK | os.X_OK)
-        around, present = os.stat(folder), status_of(place.real)
+        around, present = self._check_writable(self.real_of(place.seen.rpartition(b"/")[0])), status_of(place.real)
         if around.st_mode & stat.S_ISVTX and present and os.geteuid() not in (0, around.st_uid, present.st_uid):
             raise failure(errno.EPERM)
 

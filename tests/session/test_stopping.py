@@ -1,0 +1,243 @@
+"""A real run is stopped between steps, and what it then writes is whole."""
+
+import sys
+
+import numpy as np
+import pytest
+from conftest import TORCH
+from support.jobs import wait_until
+from support.users import User, said
+
+HURRIED = """\
+from unleak.thresholds import stopping
+stopping.QUIET_SECONDS, stopping.BUSY_SECONDS = 2, 6
+from unleak.__main__ import main
+main()
+"""
+STEPS = """
+import itertools, os, time, numpy as np
+kept, begun, ended = [], [], []
+def step(number):
+    begun.append(number)
+    kept.append(np.ones(20_000)[:2])
+    time.sleep(0.02)
+    ended.append(number)
+"""
+STOPS = [("--stop-on-leak",), ("--steps", "20")]
+
+
+def hurried(user, *arguments):
+    return user.call(sys.executable, "-c", HURRIED, "run", "--json", "report.json", *arguments)
+
+
+@pytest.fixture
+def someone(workspace):
+    return User(workspace, is_confined=False)
+
+
+def test_a_checkpoint_that_a_step_saves_is_whole(user):
+    source = """
+    class Slow:
+        def __array__(self, *_, **__):
+            return time.sleep(0.01) or np.zeros(100)
+    for number in itertools.count():
+        step(number)
+        np.savez("ckpt.npz", **{f"layer{i}": Slow() for i in range(10)})
+    """
+    outcome = user.unleak("run", "--stop-on-leak", user.workspace.write(source, prelude=STEPS))
+    assert outcome.status == 3 and "Force" not in outcome.stderr, outcome.stderr
+    assert len(np.load(user.folder / "ckpt.npz").files) == 10
+
+
+@pytest.mark.parametrize("stop", STOPS)
+@pytest.mark.parametrize("every", [1, 7])
+def test_a_loop_that_saves_is_not_taken_for_the_steps(someone, stop, every):
+    source = f"""
+    for number in itertools.count(1):
+        step(number)
+        if number % {every} == 0:
+            with open("ckpt.txt", "w") as file:
+                for layer in range(25):
+                    file.write(f"{{layer}}\\n"), time.sleep(0.006)
+    """
+    outcome = hurried(someone, *stop, someone.workspace.write(source, prelude=STEPS))
+    assert stop[0] in outcome.report["ending"] and "Force" not in outcome.stderr, outcome.stderr
+    assert len((someone.folder / "ckpt.txt").read_text().split()) == 25
+
+
+def test_a_save_after_the_loop_is_not_stopped_for_the_loops_leak(someone):
+    source = """
+    for number in range(48):
+        step(number)
+    with open("ckpt.txt", "w") as file:
+        for layer in range(100):
+            file.write(f"{layer}\\n"), time.sleep(0.02)
+    """
+    prelude = STEPS.replace("time.sleep(0.02)", "pass")
+    outcome = hurried(someone, "--stop-on-leak", someone.workspace.write(source, prelude=prelude))
+    assert outcome.status == 3, outcome.stderr
+    assert not (someone.folder / "ckpt.txt").exists() or len((someone.folder / "ckpt.txt").read_text().split()) == 100
+
+
+@pytest.mark.parametrize("stop", [("--steps", "20"), ("--seconds", "4")])
+def test_cleanup_that_is_still_writing_is_waited_for(user, stop):
+    source = """
+    try:
+        for number in itertools.count():
+            step(number)
+    finally:
+        with open("ckpt.txt", "w") as file:
+            for part in range(16):
+                file.write("part\\n"), file.flush(), time.sleep(0.5)
+            file.write("END")
+    """
+    program = user.workspace.write(source, prelude=STEPS)
+    outcome = hurried(user, *stop, "--", "sh", "-c", f"python {program}; exit")  # this shell ends first, at Ctrl-C
+    assert (user.folder / "ckpt.txt").read_text() == "part\n" * 16 + "END"
+    assert outcome.status == 3 and "still writing" in outcome.stderr and "Force" not in outcome.stderr, outcome.stderr
+
+
+def test_cleanup_that_hangs_is_forced_and_the_report_says_so(someone):
+    source = """
+    import signal
+    try:
+        for number in itertools.count():
+            step(number)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        while True:
+            print("still here", flush=True), time.sleep(0.1)
+    """
+    outcome = hurried(someone, "--steps", "20", someone.workspace.write(source, prelude=STEPS))
+    assert outcome.status == 3 and "Force was needed: it did not end, and got SIGTERM" in outcome.report["ending"]
+
+
+@pytest.mark.parametrize("stop", [*STOPS, ("--seconds", "4")])
+@pytest.mark.parametrize("handler", ["finally: print(begun == ended)", "except BaseException: print(begun == ended)"])
+def test_a_stopped_python_exits_with_a_failure_even_if_it_catches_the_stop(someone, stop, handler):
+    source = f"left_open = open('log', 'w')\nleft_open.write('flushed')\ntry:\n    for number in itertools.count():\n        step(number)\n{handler}"
+    someone.workspace.write(source, prelude=STEPS)
+    outcome = hurried(someone, *stop, "--", "bash", "-ec", "python program.py; echo went on")
+    assert outcome.status == 3 and outcome.stdout in ["True\n", *["False\n"] * (stop[0] == "--seconds")], outcome.stderr
+    assert (someone.folder / "log").read_text() == "flushed"
+
+
+def test_a_job_that_ignores_ctrl_c_is_stopped_between_steps(someone):
+    source = "try:\n    for number in itertools.count():\n        step(number)\nfinally:\n    print(begun == ended)"
+    someone.workspace.write(source, prelude=STEPS)
+    outcome = hurried(someone, "--seconds", "5", "--", "sh", "-c", "trap '' INT; exec python program.py")
+    assert outcome.stdout == "True\n" and "Force" not in outcome.stderr, outcome.stderr
+
+
+@pytest.mark.parametrize("stop", STOPS)
+def test_steps_in_a_thread_end_the_main_thread_once_it_has_saved(someone, stop):
+    source = """
+    import threading
+    def train():
+        for number in itertools.count():
+            step(number)
+    (trainer := threading.Thread(target=train)).start()
+    with open("ckpt.txt", "w") as file:
+        file.write("first "), time.sleep(2), file.write("second")
+    try:
+        trainer.join()
+        print("went on")
+    finally:
+        print(begun == ended)
+    """
+    outcome = hurried(someone, *stop, someone.workspace.write(source, prelude=STEPS))
+    assert outcome.stdout == "True\n" and "Force" not in outcome.stderr, outcome.stderr
+    assert (someone.folder / "ckpt.txt").read_text() == "first second"
+
+
+@pytest.mark.parametrize("stop", STOPS)
+def test_a_thread_that_saves_is_left_to_finish(someone, stop):
+    source = """
+    import threading
+    def save():
+        with open("ckpt.txt", "w") as file:
+            for layer in range(8):
+                file.write("layer\\n"), file.flush(), time.sleep(0.5)
+    threading.Thread(target=save).start()
+    for number in itertools.count():
+        step(number)
+    """
+    outcome = hurried(someone, *stop, someone.workspace.write(source, prelude=STEPS))
+    assert (someone.folder / "ckpt.txt").read_text() == "layer\n" * 8 and "Force" not in outcome.stderr, outcome.stderr
+
+
+def test_a_pool_is_stopped_between_its_tasks(someone):
+    source = """
+    import multiprocessing
+    def task(number):
+        with open(f"out/{number}", "w") as file:
+            step(number), file.write("whole")
+    os.mkdir("out")
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.map(task, range(100_000), chunksize=1)
+    """
+    program = someone.workspace.write(source, prelude=STEPS)
+    outcome = someone.unleak("run", "--stop-on-leak", program)
+    assert outcome.status == 3 and "Force" not in outcome.stderr, outcome.stderr
+    assert {path.read_text() for path in (someone.folder / "out").iterdir()} == {"whole"}
+
+
+def test_a_server_without_requests_is_stopped(someone):
+    source = """
+    import asyncio
+    async def serve():
+        for number in range(60):
+            asyncio.get_running_loop().call_soon(step, number)
+        while True:
+            await asyncio.sleep(0.1)
+    asyncio.run(serve())
+    """
+    prelude = STEPS.replace("time.sleep(0.02)", "pass")
+    outcome = hurried(someone, "--stop-on-leak", someone.workspace.write(source, prelude=prelude))
+    assert outcome.status == 3 and "--stop-on-leak" in outcome.report["ending"], outcome.stderr
+
+
+@pytest.mark.parametrize("stop", STOPS)
+def test_ranks_stop_at_one_step_and_none_is_killed_while_it_saves(someone, stop):
+    source = """
+    import itertools, time
+    torch.distributed.init_process_group("gloo")
+    rank, kept = torch.distributed.get_rank(), []
+    try:
+        for number in itertools.count():
+            loss = model(batch()).mean()
+            kept.append(loss if rank else None)
+            torch.distributed.all_reduce(loss.detach().clone())
+            done = number
+    finally:
+        time.sleep(0 if rank else 3)
+        open(f"saved{rank}", "w").write(f"{number} {done}")
+    """
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"
+    outcome = someone.unleak("run", *stop, "--", *torchrun, someone.workspace.write(source, prelude=TORCH))
+    assert outcome.status == 3 and "Force" not in outcome.stderr, outcome.stderr
+    assert len({step for rank in "01" for step in (someone.folder / f"saved{rank}").read_text().split()}) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "how"),
+    [
+        (("run",), "sh -c"),
+        (("run", "--steps", "20"), "sh -c"),
+        (("run", "--seconds", "2"), "setsid sh -c"),
+        (("run", "--seconds", "2"), "nohup sh -c"),
+        (("fix", "--in-place"), "sh -c"),
+    ],
+)
+def test_what_the_job_leaves_running_is_left_alone(someone, arguments, how):
+    source = f"""
+    import subprocess
+    upload = "while [ ! -e go ]; do sleep 0.1; done; echo done > uploaded"
+    subprocess.Popen([*"{how}".split(), upload], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    for number in range({10**6 if arguments[1:] and arguments[0] == "run" else 3}):
+        step(number)
+    """
+    outcome = someone.unleak(*arguments, someone.workspace.write(source, prelude=STEPS))
+    (someone.folder / "go").touch()
+    wait_until((someone.folder / "uploaded").exists, seconds=20)
+    assert "Force" not in said(outcome)
