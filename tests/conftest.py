@@ -129,6 +129,13 @@ def workspace(tmp_path):
     return Workspace(tmp_path)
 
 
+@pytest.fixture(params=["as it is", "ordinary, without namespaces"])
+def user(request, workspace):
+    from support.users import User
+
+    return User(workspace, is_confined=request.param != "as it is")
+
+
 @pytest.fixture
 def start_job(workspace):
     """Starts a program by itself, and waits until it is ready to be attached to."""

@@ -1,5 +1,6 @@
 """A real run is stopped between steps, and what it then writes is whole."""
 
+import select
 import sys
 
 import numpy as np
@@ -182,19 +183,24 @@ def test_a_pool_is_stopped_between_its_tasks(someone):
     assert {path.read_text() for path in (someone.folder / "out").iterdir()} == {"whole"}
 
 
-def test_a_server_without_requests_is_stopped(someone):
+def test_a_server_that_gets_no_more_requests_is_stopped(workspace):
     source = """
     import asyncio
+    def answer():
+        step(os.read(0, 1))
+        print(flush=True)
     async def serve():
-        for number in range(60):
-            asyncio.get_running_loop().call_soon(step, number)
+        asyncio.get_running_loop().add_reader(0, answer)
         while True:
             await asyncio.sleep(0.1)
     asyncio.run(serve())
     """
-    prelude = STEPS.replace("time.sleep(0.02)", "pass")
-    outcome = hurried(someone, "--stop-on-leak", someone.workspace.write(source, prelude=prelude))
-    assert outcome.status == 3 and "--stop-on-leak" in outcome.report["ending"], outcome.stderr
+    process = workspace.start_run("--stop-on-leak", workspace.write(source, prelude=STEPS))
+    while not select.select([process.stderr], [], [], 0.05)[0]:  # until the leak is announced
+        process.stdin.write("?"), process.stdin.flush(), process.stdout.readline()
+    process.wait(100)
+    outcome = workspace.finish(process)
+    assert outcome.status == 3 and outcome.report["ending"] == "The program was stopped, as --stop-on-leak asks."
 
 
 @pytest.mark.parametrize("stop", STOPS)

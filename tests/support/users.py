@@ -5,7 +5,6 @@ import stat
 import sys
 from pathlib import Path
 
-import pytest
 from conftest import UNLEAK
 
 PROGRAMS = Path(__file__).parents[1] / "session" / "programs"
@@ -52,11 +51,6 @@ class User:
         for path in (folder, *folder.rglob("*")) if self.becomes_nobody else ():
             if path.lstat().st_uid == 0 and not path.name.startswith("roots"):
                 os.lchown(path, NOBODY, NOBODY)
-
-
-@pytest.fixture(params=["as it is", "ordinary, without namespaces"])
-def user(request, workspace):
-    return User(workspace, is_confined=request.param != "as it is")
 
 
 def contents(folder):

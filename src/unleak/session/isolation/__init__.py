@@ -11,6 +11,7 @@ import gc
 import itertools
 import os
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from typing import NoReturn
@@ -76,10 +77,11 @@ class Isolation:
         os.kill(self._tracer, signal.SIGTERM)
         with self._stream.connection:
             try:
+                self._stream.connection.shutdown(socket.SHUT_WR)
                 while not isinstance(message := self._stream.receive(object), Withheld):
                     pass
             except (EOFError, OSError):
-                message = Withheld(notes=("unleak's tracer was killed, and the job with it.",))
+                message = Withheld(notes=("unleak's tracer died, and the job with it.",))
         os.waitpid(self._tracer, 0)
         return message
 
@@ -128,27 +130,22 @@ class Isolation:
             os._exit(0)
 
     def _serve(self, stream: Stream, tracer: JobTracer) -> None:
-        def end(*_: object) -> NoReturn:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            raise SystemExit
-
+        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+        if os.getppid() != self._supervisor:
+            return
         try:
-            signal.signal(signal.SIGTERM, end)
-            _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-            if os.getppid() == self._supervisor:
-                try:
-                    tracer.seize(stream.receive(int))
-                    stream.send("")
-                except OSError as error:
-                    stream.send(error.strerror)
-                tracer.run()
-                while True:
-                    signal.pause()
-        except (SystemExit, EOFError):
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        finally:
-            tracer.kill_all()
+            tracer.seize(stream.receive(int))
+            stream.send("")
+        except EOFError:  # no job was started
+            return
+        except OSError as error:
+            stream.send(error.strerror)
+        signal.signal(signal.SIGTERM, lambda *_: tracer.kill_all())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        tracer.run()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        if not tracer.is_ending:  # the supervisor may yet die, and leave the scratch folder to us
+            signal.sigwait([signal.SIGTERM])
 
 
 def _prctl(*arguments: int) -> int:

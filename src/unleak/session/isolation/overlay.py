@@ -29,8 +29,8 @@ class Overlay:
     def __init__(self, scratch: Scratch, note: Callable[[str], None]) -> None:
         self.scratch = scratch
         self.bound: dict[bytes, dict[bytes, bytes]] = {}  # by the folder as seen, and then by name: the real path
-        # A folder of the user's keeps its inode, by which programs check their way back up a tree. If the job changes its
-        # mode or its time, an empty stand-in has those. These go by the folder's real path.
+        # A folder of the user's keeps its inode, by which programs check their way back up a tree. If the job changes
+        # its mode or its time, an empty stand-in has those. These go by the folder's real path.
         self.stand_ins: dict[bytes, bytes] = {}
         self.version = 0  # it rises whenever a path to a folder may have come to mean another
         self._moved: dict[bytes, bytes] = {}  # the user's files and folders, by real path: where they are seen

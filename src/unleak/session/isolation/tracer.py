@@ -34,6 +34,7 @@ class JobTracer:
     def __init__(
         self, handlers: Mapping[str, Handler], has_changes: Callable[[], bool], note: Callable[[str], None]
     ) -> None:
+        self.is_ending = False
         self._handlers, self._has_changes, self._note = handlers, has_changes, note
         self._threads: dict[int, JobThread] = {}
         self._buffers: defaultdict[int, list[int]] = defaultdict(list)  # by process: free ones, for changed arguments
@@ -51,21 +52,19 @@ class JobTracer:
             while True:
                 found, status = self._wait()
                 if os.WIFSTOPPED(status):
+                    thread = self._threads.get(found) or self._adopt(found)
                     with contextlib.suppress(ProcessLookupError):  # it was killed meanwhile
-                        self._on_stop(self._threads.get(found) or self._adopt(found), status)
+                        os.kill(found, signal.SIGKILL) if self.is_ending else self._on_stop(thread, status)
                 else:
                     self._threads.pop(found, None)
                     self._buffers.pop(found, None)
 
     def kill_all(self) -> None:
-        doomed = list(self._threads)
-        with contextlib.suppress(ChildProcessError):
-            while True:
-                for thread in doomed:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(thread, signal.SIGKILL)
-                found, status = os.waitpid(-1, ANY_THREAD)
-                doomed = [found] if os.WIFSTOPPED(status) else []
+        """A signal handler may call it. `run` then kills the threads that it has yet to hear of, and returns."""
+        self.is_ending = True
+        for thread in list(self._threads):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(thread, signal.SIGKILL)
 
     def _wait(self) -> tuple[int, int]:
         until = time.perf_counter() + _SPIN_SECONDS
