@@ -1,8 +1,8 @@
 """Kills `unleak fix` at random moments, and checks every file afterwards: `python benchmarks/kill_soak.py [KILLS]`.
 
 The job overwrites, appends, moves and removes at every step: in its folder, at an absolute path, in shared memory, and
-through a shell. Each kill hits one of unleak's processes, or all of them and the job. With `--in-place` after the count,
-the check must fail.
+through a shell. Each kill hits one of unleak's processes, or all of them and the job. With `--in-place` after the
+count, the check must fail.
 """
 
 import collections

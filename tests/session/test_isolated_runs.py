@@ -131,7 +131,7 @@ def test_in_place_runs_on_the_real_files(workspace):
 
 
 @pytest.mark.parametrize("command", ["peak", "fix"])
-@pytest.mark.parametrize("refused", ["ptrace", "process_vm_writev"])
+@pytest.mark.parametrize("refused", ["ptrace", "seccomp", "process_vm_writev"])
 def test_a_job_that_cannot_be_isolated_is_not_run(workspace, command, refused):
     program = workspace.write("open('ran', 'w')")
     outcome = workspace.finish(workspace.start(*refusing(refused), *UNLEAK, command, program))

@@ -12,6 +12,7 @@ NUMBERS = {  # on x86-64, and on 64-bit Arm
     "setns": (308, 268),
     "clone": (56, 220),
     "clone3": (435, 435),
+    "seccomp": (317, 277),
     "ptrace": (101, 117),
     "process_vm_writev": (311, 271),
     "landlock": (444, 444),

@@ -63,8 +63,8 @@ class Isolation:
             raise NotIsolated(f"this system does not let unleak trace it (ptrace: {refusal})")
         program = ctypes.create_string_buffer(code := syscalls.change_filter())
         header = ctypes.create_string_buffer(syscalls.filter_header(code, ctypes.addressof(program)))
-        arguments = syscalls.SET_SECCOMP, syscalls.FILTER_MODE, ctypes.addressof(header)
-        if _prctl(_SET_NO_NEW_PRIVILEGES, 1) or _prctl(*arguments):
+        arguments = map(ctypes.c_long, (syscalls.NUMBERS["seccomp"], syscalls.ADD_FILTER, 0))
+        if _prctl(_SET_NO_NEW_PRIVILEGES, 1) or _libc.syscall(*arguments, header):
             raise NotIsolated(f"this system does not let unleak filter its calls (seccomp: {last_error().strerror})")
         try:
             landlock.restrict(self.scratch.roots)

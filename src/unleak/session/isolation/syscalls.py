@@ -29,7 +29,7 @@ _FORBIDDEN = """
     mount:165:40 umount2:166:39 pivot_root:155:41 chroot:161:51 setns:308:268 open_tree:428:428 move_mount:429:429
     fsopen:430:430 fspick:433:433 mount_setattr:442:442 open_by_handle_at:304:265 swapon:167:224 acct:163:89
 """
-_OTHERS = "sendto:44:206 setsockopt:54:208 ioctl:16:29 prctl:157:167 mmap:9:222 lseek:8:62 getpid:39:172"
+_OTHERS = "sendto:44:206 setsockopt:54:208 ioctl:16:29 prctl:157:167 seccomp:317:277 mmap:9:222 lseek:8:62 getpid:39:172"
 _NEWEST = 462  # `mseal`. Later calls are unknown here, and some of them take paths
 
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # the column of numbers, and AUDIT_ARCH_*
@@ -42,7 +42,8 @@ _NUMBER_OFFSET, _ARCHITECTURE_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16  # in `struct
 _INSTRUCTION = struct.Struct("HBBI")
 _SET_ATTRIBUTES = 0x40086602, 0x401C5820  # FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR, which work on a file that is read
 _SET_DUMPABLE = 4
-SET_SECCOMP, FILTER_MODE = 22, 2  # for `prctl`
+# For `seccomp`. `prctl` would do the same, but on Arm a filter sees the first argument of the call that it replaces.
+ADD_FILTER = 1
 
 
 def numbers(table: str, column: int = _COLUMN) -> dict[str, int]:

@@ -157,9 +157,9 @@ class JobTracer:
 
         if buffer := self._take_buffer(call):
             program = syscalls.lookup_filter()
-            arguments = [syscalls.SET_SECCOMP, syscalls.FILTER_MODE, buffer + len(program)]
+            arguments = [syscalls.ADD_FILTER, 0, buffer + len(program)]
             data = program + syscalls.filter_header(program, buffer)
-            self._run_with_data(call, "prctl", buffer, arguments, data, finish)
+            self._run_with_data(call, "seccomp", buffer, arguments, data, finish)
 
     def _run_with_data(
         self,
