@@ -35,6 +35,10 @@ def device_bytes_in_copy() -> dict[str, int]:
     return {device: nbytes for reader in loaded() for device, nbytes in reader.device_bytes_in_copy().items()}
 
 
+def page_locked_bytes() -> int:
+    return sum(reader.page_locked_bytes() for reader in loaded())
+
+
 def refusal() -> str:
     return next(filter(None, (reader.refusal() for reader in READERS)), "")
 

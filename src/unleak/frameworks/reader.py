@@ -94,6 +94,10 @@ class Reader:
         """What its allocator has handed out on those accelerators for which it can tell without the driver."""
         return {}
 
+    def page_locked_bytes(self) -> int:
+        """The host memory that it has pinned for an accelerator, and that only the driver can free."""
+        return 0
+
     def pooled_bytes(self) -> int:
         """What is in use of a pool of its own, which malloc never sees shrink. This may be slow."""
         return 0

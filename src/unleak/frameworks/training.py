@@ -45,8 +45,8 @@ HARMLESS_TO_GRADIENTS = ("no_grad", "zero_grad", "requires_grad")  # names with 
 WITHOUT_GRAPH = (".item()", ".detach()", ".tolist()")
 
 
-def new_log() -> AllocationLog:
-    return AllocationLog(sys.modules[PyTorch.module])
+def new_log(folder: str) -> AllocationLog:
+    return AllocationLog(sys.modules[PyTorch.module], folder)
 
 
 def is_recording_graph() -> bool:

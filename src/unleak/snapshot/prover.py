@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from unleak.findings import Finding, Holder, Kind, Link, Severity
-from unleak.frameworks import device_bytes_in_copy
+from unleak.frameworks import device_bytes_in_copy, page_locked_bytes
 from unleak.frameworks.known import HIDDEN_CACHES
 from unleak.heap import passive
 from unleak.heap.roots import Anchor, Root
@@ -59,9 +59,14 @@ class Prover:
         if devices and not set(devices) <= device_bytes_in_copy().keys():
             return unmeasured
         proof = self._prove(growth)
-        # Some blocks of a device are freed only once the driver says that its streams have passed them.
-        is_negative = proof and max(proof.freed, proof.freed_with_others) < thresholds.DISPROVED_SHARE * proof.expected
-        return unmeasured if devices and is_negative else proof
+        if not proof or max(proof.freed, proof.freed_with_others) >= thresholds.DISPROVED_SHARE * proof.expected:
+            return proof
+        # Pinned blocks, and some of a device, are freed only once the driver says that its streams have passed them.
+        if devices:
+            return unmeasured
+        if page_locked_bytes() >= thresholds.PROVED_SHARE * proof.expected:
+            return Failure("this may be pinned memory, which a copy of the process cannot free")
+        return proof
 
     def _prove(self, growth: Growth) -> Proof | None:
         basis, expected = self._explainer.basis(growth), growth.history[-1][1]

@@ -128,6 +128,10 @@ class PeakRecorder:
             self._limits.add(_NO_CENSUS.format("the process could not be copied"))
         self._census_seconds += time.monotonic() - started
 
+    def open_log(self) -> None:
+        os.makedirs(folder := f"{self._path}.log", exist_ok=True)  # the supervisor takes files beside it for progress
+        self.ledger.log = training.new_log(folder)
+
     def read_log(self) -> None:
         (self.ledger.read if self.is_measuring else self.ledger.forget_past)()
 

@@ -251,7 +251,7 @@ class PeakTracer:
             for function in (self._on_call, self._in_training_call, _UserCall.__call__):
                 reader.hide_from_compiler(function.__code__)
             self._clock = reader.clock() or int
-            self._recorder.ledger.log = training.new_log()
+            self._recorder.open_log()
 
     def _at_exit(self) -> None:
         if self._recorder.is_measuring:

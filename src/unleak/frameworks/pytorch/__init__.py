@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any
 
 from unleak.frameworks.pytorch.compiled import Recompiled, RecompiledShape, recompiled_roots
-from unleak.frameworks.pytorch.devices import device_bytes_in_copy, device_use
+from unleak.frameworks.pytorch.devices import device_bytes_in_copy, device_use, page_locked_bytes
 from unleak.frameworks.pytorch.internals import NodeInternals
 from unleak.frameworks.pytorch.modules import Module, ScriptModule
 from unleak.frameworks.pytorch.nodes import Node, SavedTensor, is_node_class
@@ -83,6 +83,9 @@ class PyTorch(Reader):
 
     def device_bytes_in_copy(self) -> dict[str, int]:
         return device_bytes_in_copy(self.library)
+
+    def page_locked_bytes(self) -> int:
+        return page_locked_bytes(self.library)
 
     def cut(self, obj: Any, gradient_only: bool = False) -> bool:
         base = self.library._C.TensorBase

@@ -1,5 +1,6 @@
 """Every allocation and release of PyTorch's allocators, from its profiler."""
 
+import json
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -15,8 +16,10 @@ _LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "9"
 class AllocationLog:
     """Of the calling thread, and of those that run its backward. It records from the moment that it is made."""
 
-    def __init__(self, torch: Any) -> None:
+    def __init__(self, torch: Any, folder: str) -> None:
         self._profiler, self._autograd = torch._C._profiler, torch._C._autograd
+        self._trace_path = os.path.join(folder, "trace.json")
+        self._device_kinds = {int(kind): name.lower() for name, kind in self._autograd.DeviceType.__members__.items()}
         self._new_storage = torch.UntypedStorage
         if self._autograd._profiler_enabled():
             raise RuntimeError("the program's own profiler is running")
@@ -48,22 +51,27 @@ class AllocationLog:
 
     def read(self) -> Iterator[Allocation | NodeEvent | Signal]:
         """What has happened since the last reading. Never call it inside backward, which restores the old log."""
-        result = self._autograd._disable_profiler()
+        # Only the saved trace is complete. The tree of events leaves out a GPU's allocations outside recorded scopes.
+        self._autograd._disable_profiler().save(self._trace_path)
         self._start()
-        timed: list[tuple[int, Allocation | NodeEvent | Signal]] = []
-        pending = list(result.experimental_event_tree())[::-1]
-        while pending:
-            event = pending.pop()
-            pending += event.children[::-1]
-            if event.name == "[OutOfMemory]":
-                timed.append((event.start_time_ns, Signal.FAILURE))
-            elif event.tag == self._profiler._EventType.Allocation:
-                fields = event.extra_fields
-                timed.append((event.start_time_ns, Allocation((str(fields.device), fields.ptr), fields.alloc_size)))
-            elif event.tag == self._profiler._EventType.TorchOp and event.extra_fields.sequence_number >= 0:
-                timed.append((event.end_time_ns, NodeEvent(event.extra_fields.sequence_number)))
+        with open(self._trace_path, "rb") as file:
+            entries = json.load(file)["traceEvents"]
+        os.unlink(self._trace_path)
+        timed: list[tuple[float, Allocation | NodeEvent | Signal]] = []
+        for entry in entries:
+            match entry:
+                case {"name": "[memory]", "args": fields}:
+                    timed.append((entry["ts"], Allocation((self._device(fields), fields["Addr"]), fields["Bytes"])))
+                case {"name": "[OutOfMemory]"}:
+                    timed.append((entry["ts"], Signal.FAILURE))
+                case {"args": {"Sequence number": node}} if node >= 0:
+                    timed.append((entry["ts"] + entry["dur"], NodeEvent(node)))
         timed.sort(key=lambda entry: entry[0])
         return _with_marks([event for _, event in timed])
+
+    def _device(self, fields: dict[str, int]) -> str:
+        kind, index = self._device_kinds[fields["Device Type"]], fields["Device Id"]
+        return kind if index < 0 else f"{kind}:{index}"
 
 
 def _with_marks(events: list[Allocation | NodeEvent | Signal]) -> Iterator[Allocation | NodeEvent | Signal]:

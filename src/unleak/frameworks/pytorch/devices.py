@@ -32,6 +32,12 @@ def device_bytes_in_copy(torch: Any) -> dict[str, int]:
     return {}
 
 
+def page_locked_bytes(torch: Any) -> int:
+    """What `pin_memory` has taken. PyTorch counts it since 2.7."""
+    statistics = getattr(torch.cuda, "host_memory_stats", dict)() if torch.cuda.is_initialized() else {}
+    return int(statistics.get("allocated_bytes.current", 0))
+
+
 def _used(devices: Any) -> dict[int, int]:
     statistics = {index: devices.memory_stats_as_nested_dict(index) for index in range(devices.device_count())}
     counts = {index: found["allocated_bytes"]["all"] for index, found in statistics.items() if found}
