@@ -53,7 +53,8 @@ def _short(path: str) -> str:
 
 def _network(withheld: Withheld, has_failed: bool) -> str:
     if withheld.refused:
-        return f"It could not reach {listed(withheld.refused[:_MOST_NAMED])}. If it must, add --allow-network."
+        advice = " If it must, add --allow-network." * has_failed
+        return f"It could not reach {listed(withheld.refused[:_MOST_NAMED])}.{advice}"
     if has_failed and not withheld.has_network:
         return "The job had no network. If it failed for that, as when a model is not cached, add --allow-network."
     return ""

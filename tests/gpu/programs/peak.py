@@ -4,6 +4,7 @@ import sys
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 device, keeps = sys.argv[1], sys.argv[2] == "keeps"
 torch.manual_seed(0)
@@ -25,7 +26,7 @@ def step_dropping():
     return loss.item()
 
 
-for _ in range(6):
+for _ in DataLoader(range(6), num_workers=1):  # a worker is forked while the allocations are being recorded
     optimizer.zero_grad()
     print(step_keeping() if keeps else step_dropping())
     optimizer.step()

@@ -6,6 +6,7 @@ import atexit
 import opcode
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import FrameType
@@ -74,12 +75,17 @@ class PeakTracer:
         self._clock: Callable[[], int] = int
         self._events = 0
         self._loop: tuple[str, blocks.Unit] | None = None  # whose iterations are the steps, for want of better ones
+        self._forking_thread = 0  # that has paused the log
         self._exhausted = 0  # the id of the latest out-of-memory error
 
     def start(self) -> None:
         atexit.register(self._recorder.at_exit)
         atexit.register(self.guarded, self._at_exit)
-        os.register_at_fork(after_in_child=self._stop)
+        os.register_at_fork(
+            before=lambda: self.guarded(self._before_fork),
+            after_in_parent=lambda: self.guarded(self._after_fork),
+            after_in_child=self._in_child,
+        )
         sys.settrace(self._on_call)
 
     def guarded(self, handler: Callable[..., Any], *arguments: Any) -> Any:
@@ -252,6 +258,21 @@ class PeakTracer:
                 reader.hide_from_compiler(function.__code__)
             self._clock = reader.clock() or int
             self._recorder.open_log()
+
+    def _before_fork(self) -> None:
+        """A child must not inherit a running log: with a GPU's driver loaded, stopping it there hangs."""
+        if (log := self._recorder.ledger.log) and log.is_running() and not self._is_in(Phase.BACKWARD):
+            log.pause()
+            self._forking_thread = threading.get_ident()
+
+    def _after_fork(self) -> None:
+        if (log := self._recorder.ledger.log) and self._forking_thread == threading.get_ident():
+            self._forking_thread = 0
+            log.resume()
+
+    def _in_child(self) -> None:
+        self._recorder.ledger.log = None
+        self._stop()
 
     def _at_exit(self) -> None:
         if self._recorder.is_measuring:

@@ -18,7 +18,8 @@ class AllocationLog:
 
     def __init__(self, torch: Any, folder: str) -> None:
         self._profiler, self._autograd = torch._C._profiler, torch._C._autograd
-        self._trace_path = os.path.join(folder, "trace.json")
+        self._folder = folder
+        self._unread: list[str] = []  # the paths of saved traces
         self._device_kinds = {int(kind): name.lower() for name, kind in self._autograd.DeviceType.__members__.items()}
         self._new_storage = torch.UntypedStorage
         if self._autograd._profiler_enabled():
@@ -26,12 +27,12 @@ class AllocationLog:
         was_set = _LOG_LEVEL in os.environ
         os.environ.setdefault(_LOG_LEVEL, _SILENT)  # it is read once, and each start would otherwise print a line
         try:
-            self._start()
+            self.resume()
         finally:
             if not was_set:
                 del os.environ[_LOG_LEVEL]
 
-    def _start(self) -> None:
+    def resume(self) -> None:
         profiler = self._profiler
         # Shapes are left out: recording them takes references to the tensors.
         config = profiler.ProfilerConfig(
@@ -42,21 +43,32 @@ class AllocationLog:
         # Any other scope could be open while the log is read, and would then close into freed memory.
         self._autograd._enable_profiler(config, activities, {profiler.RecordScope.BACKWARD_FUNCTION})
 
+    def pause(self) -> None:
+        """Never inside backward, which restores the old log when it ends."""
+        self._unread.append(os.path.join(self._folder, f"{len(self._unread)}.json"))
+        # Only the saved trace is complete. The tree of events leaves out a GPU's allocations outside recorded scopes.
+        self._autograd._disable_profiler().save(self._unread[-1])
+
+    def is_running(self) -> bool:
+        """In the calling thread."""
+        return bool(self._autograd._profiler_enabled())
+
     def mark(self) -> None:
         self._new_storage(_MARK_BYTES, device=HOST)
 
     def close(self) -> None:
         """Left open, it crashes the interpreter's exit."""
-        self._autograd._disable_profiler()
+        if self.is_running():
+            self._autograd._disable_profiler()
 
     def read(self) -> Iterator[Allocation | NodeEvent | Signal]:
-        """What has happened since the last reading. Never call it inside backward, which restores the old log."""
-        # Only the saved trace is complete. The tree of events leaves out a GPU's allocations outside recorded scopes.
-        self._autograd._disable_profiler().save(self._trace_path)
-        self._start()
-        with open(self._trace_path, "rb") as file:
-            entries = json.load(file)["traceEvents"]
-        os.unlink(self._trace_path)
+        """What has happened since the last reading."""
+        self.pause()
+        self.resume()
+        entries = []
+        while self._unread:
+            with open(self._unread.pop(0), "rb") as file:
+                entries += json.load(file)["traceEvents"]
         timed: list[tuple[float, Allocation | NodeEvent | Signal]] = []
         for entry in entries:
             match entry:
