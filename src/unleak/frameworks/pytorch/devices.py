@@ -34,8 +34,8 @@ def device_bytes_in_copy(torch: Any) -> dict[str, int]:
 
 def page_locked_bytes(torch: Any) -> int:
     """What `pin_memory` has taken. PyTorch counts it since 2.7."""
-    statistics = getattr(torch.cuda, "host_memory_stats", dict)() if torch.cuda.is_initialized() else {}
-    return int(statistics.get("allocated_bytes.current", 0))
+    is_counted = hasattr(torch.cuda, "host_memory_stats") and torch.cuda.is_initialized()
+    return int(torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)) if is_counted else 0
 
 
 def _used(devices: Any) -> dict[int, int]:

@@ -29,7 +29,9 @@ _FORBIDDEN = """
     mount:165:40 umount2:166:39 pivot_root:155:41 chroot:161:51 setns:308:268 open_tree:428:428 move_mount:429:429
     fsopen:430:430 fspick:433:433 mount_setattr:442:442 open_by_handle_at:304:265 swapon:167:224 acct:163:89
 """
-_OTHERS = "sendto:44:206 setsockopt:54:208 ioctl:16:29 prctl:157:167 seccomp:317:277 mmap:9:222 lseek:8:62 getpid:39:172"
+_OTHERS = """
+    sendto:44:206 setsockopt:54:208 ioctl:16:29 prctl:157:167 seccomp:317:277 mmap:9:222 lseek:8:62 getpid:39:172
+"""
 _NEWEST = 462  # `mseal`. Later calls are unknown here, and some of them take paths
 
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # the column of numbers, and AUDIT_ARCH_*
