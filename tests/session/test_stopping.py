@@ -123,6 +123,22 @@ def test_a_stopped_python_exits_with_a_failure_even_if_it_catches_the_stop(someo
     assert (someone.folder / "log").read_text() == "flushed"
 
 
+@pytest.mark.parametrize("arguments", [("run", "--steps", "20"), ("run", "--stop-on-leak"), ("peak", "--in-place")])
+def test_a_stopped_program_is_not_restarted_but_another_still_runs(someone, arguments):
+    source = """
+    import itertools
+    print("started")
+    kept, optimizer = [], torch.optim.SGD(model.parameters(), 0.1)
+    for number in itertools.count():
+        kept.append(model(batch()).mean())
+        model(batch()).mean().backward(), optimizer.step()
+    """
+    someone.workspace.write(source, prelude=TORCH)
+    script = "for try in 1 2 3; do python program.py && break; done; python -c 'print(\"uploaded\")'"
+    outcome = someone.unleak(*arguments, "--", "bash", "-c", script)
+    assert outcome.stdout == "started\nuploaded\n" and "Force" not in outcome.stderr, outcome.stderr
+
+
 def test_a_job_that_ignores_ctrl_c_is_stopped_between_steps(someone):
     source = "try:\n    for number in itertools.count():\n        step(number)\nfinally:\n    print(begun == ended)"
     someone.workspace.write(source, prelude=STEPS)

@@ -6,6 +6,7 @@ import os
 import sys
 
 from unleak.agent import variables
+from unleak.process import restarts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ def begin() -> None:
     if calls := found[variables.CALLS]:
         _mark_lines(calls)
         return
+    if board := found[variables.PEAK] or found[variables.STOP_BOARD]:
+        restarts.exit_if_restarted(board)
     if trial := os.environ.get(variables.TRIAL):
         _join_trial(trial)
     if folder := found[variables.PEAK]:
@@ -30,7 +33,7 @@ def begin() -> None:
         return
     settings = found[variables.SETTINGS]
     if sys.platform == "linux":
-        variables.pass_on(variables.SETTINGS, settings)
+        variables.pass_on({variables.SETTINGS: settings, variables.STOP_BOARD: board})
         os.register_at_fork(after_in_child=lambda: _after_fork(settings))
     if descriptor := found[variables.DESCRIPTOR]:
         _start(settings, None, descriptor=int(descriptor), folders=[found[variables.FOLDER]])
@@ -49,7 +52,7 @@ def _join_trial(folder: str) -> None:
 def _measure_peak(folder: str) -> None:
     from unleak.shadowing import standard_modules
 
-    variables.pass_on(variables.PEAK, folder)
+    variables.pass_on({variables.PEAK: folder})
     try:
         with standard_modules([os.path.dirname(sys.argv[0])]):
             from unleak.agent.peak import tracer

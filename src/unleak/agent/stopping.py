@@ -14,7 +14,8 @@ from unleak.frameworks.launchers import WAITING_MODULES
 from unleak.heap import frames
 from unleak.heap.interpreter import python_function
 from unleak.process import writing
-from unleak.process.stop_board import STOPPED_STATUS, StopBoard, StopRequest
+from unleak.process.restarts import STOPPED_STATUS
+from unleak.process.stop_board import StopBoard, StopRequest
 
 _POLL_SECONDS = 0.05
 

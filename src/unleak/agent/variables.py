@@ -18,6 +18,7 @@ DESCRIPTOR, FOLDER = "UNLEAK_DESCRIPTOR", "UNLEAK_SCRIPT_FOLDER"  # only for a s
 CALLS = "UNLEAK_CALLS"  # under `unleak native`: the file for the calls of `line_marks`
 TRIAL = "UNLEAK_TRIAL"  # under `unleak fix`: the folder of `trials`. It stays, for the children
 PEAK = "UNLEAK_PEAK"  # under `unleak peak`: the folder for the recordings, in place of `SETTINGS`
+STOP_BOARD = "UNLEAK_STOP_BOARD"  # its folder, if the job may have to be stopped
 WITHHELD = "UNLEAK_WITHHELD_"  # before the name of a variable that the program is to see, but Python not
 
 _FORK_EXEC_ENVIRONMENT, _SPAWN_ENVIRONMENT = 5, 2  # among their arguments
@@ -39,7 +40,8 @@ def take() -> dict[str, str]:
         os.environ["PYTHONPATH"] = os.pathsep.join(path)
     for name in [name for name in os.environ if name.startswith(WITHHELD)]:
         os.environ[name.removeprefix(WITHHELD)] = os.environ.pop(name)
-    return {name: os.environ.pop(name, "") for name in (SETTINGS, BOOT, PARENT, DESCRIPTOR, FOLDER, CALLS, PEAK)}
+    names = SETTINGS, BOOT, PARENT, DESCRIPTOR, FOLDER, CALLS, PEAK, STOP_BOARD
+    return {name: os.environ.pop(name, "") for name in names}
 
 
 def this_rank() -> str:
@@ -47,9 +49,9 @@ def this_rank() -> str:
     return f"rank {os.environ.get('RANK')}"
 
 
-def pass_on(variable: str, settings: str) -> None:
+def pass_on(settings: dict[str, str]) -> None:
     """To a program that inherits C's environment, and to one that is given another."""
-    ours, path = {variable: settings, PARENT: this_rank()}, os.environ.get("PYTHONPATH", "")
+    ours, path = settings | {PARENT: this_rank()}, os.environ.get("PYTHONPATH", "")
     for name, value in with_agent({name: path for name in os.environ if name == "PYTHONPATH"}, ours).items():
         os.putenv(name, value)
 

@@ -13,8 +13,8 @@ import zlib
 from typing import Any, NamedTuple
 
 from unleak.process.channel import out_of_the_way
+from unleak.process.restarts import STOPPED_STATUS, note_stop
 
-STOPPED_STATUS = 128 + signal.SIGINT  # as a shell reports Ctrl-C
 _REQUEST, _INTERRUPTED, _PEERS = "request", "interrupted", "peers"
 
 
@@ -80,6 +80,8 @@ class StopBoard:
 
         A launcher kills every rank as soon as one exits so. The process therefore waits until its peers have saved.
         """
+        with contextlib.suppress(OSError):
+            note_stop(self._folder)
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(STOPPED_STATUS), None)  # Python has closed its files by then
         if self._key is not None:

@@ -119,7 +119,8 @@ class Supervisor:
 
     def _launch(self, settings: Settings, descriptor: int | None) -> None:
         environment = dict(os.environ)
-        ours, command = {variables.SETTINGS: json.dumps(asdict(settings))}, list(self._job.command)
+        ours = {variables.SETTINGS: json.dumps(asdict(settings)), variables.STOP_BOARD: settings.stop_board}
+        command = list(self._job.command)
         if descriptor is not None:
             script = os.path.realpath(command[command[0] == "--"])
             folder = "." if command[0] == "-m" else script if os.path.isdir(script) else os.path.dirname(script)

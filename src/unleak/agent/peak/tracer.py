@@ -23,7 +23,7 @@ from unleak.heap.roots import Anchor, Root, frame_root
 from unleak.journal import blocks, liveness
 from unleak.peak_data import Mark, Phase, Place, StepKind
 from unleak.process.copies import describe_failure
-from unleak.process.stop_board import STOPPED_STATUS
+from unleak.process.restarts import STOPPED_STATUS
 from unleak.snapshot.census import MAIN, Known
 from unleak.thresholds import peak as thresholds
 
