@@ -35,9 +35,11 @@ def wait_until(condition, seconds=60):
 
 def running(process, name):
     """Those of its descendants that have this name."""
-    with contextlib.suppress(psutil.Error):
-        return [child for child in psutil.Process(process.pid).children(recursive=True) if child.name() == name]
-    return []
+    found = []
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):  # a snapshot may end at any moment
+            found += [child] * (child.name() == name)
+    return found
 
 
 class Job:

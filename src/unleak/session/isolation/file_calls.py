@@ -19,10 +19,10 @@ from unleak.session.isolation.syscalls import (
     AT_SYMLINK_NOFOLLOW,
     WRITING,
 )
-from unleak.session.isolation.threads import Argument, Replacement, SystemCall, answer, failure, int32
+from unleak.session.isolation.threads import Argument, ChangedCall, SystemCall, answer, failure, int32
 from unleak.session.tracing import WORD
 
-Handler = Callable[[SystemCall], Replacement | None]  # None lets the call go on
+Handler = Callable[[SystemCall], ChangedCall | None]  # None lets the call go on
 
 _NO_REPLACE = 1  # of `renameat2`
 # The offsets of the mode and of the time of the last change, in the results of `stat` and of `statx`.
@@ -63,7 +63,7 @@ class FileCalls:
         def with_flags(position: int) -> PathArgument:
             return relative._replace(flags=position)
 
-        rows: list[tuple[str, Callable[..., Replacement | None], *tuple[object, ...]]] = [
+        rows: list[tuple[str, Callable[..., ChangedCall | None], *tuple[object, ...]]] = [
             ("open creat", self._open, first),
             ("openat", self._open, relative),
             ("access statfs getxattr listxattr chdir", self._look_up, first),
@@ -116,10 +116,10 @@ class FileCalls:
         follows = not is_entry and (follows or given.endswith(b"/"))
         return NamedPath(self._resolver.find(thread, given, follows, folder), given)
 
-    def _look_up(self, where: PathArgument, call: SystemCall) -> Replacement | None:
+    def _look_up(self, where: PathArgument, call: SystemCall) -> ChangedCall | None:
         return _diverted(where, call, self._find(where, call))
 
-    def _stat(self, where: PathArgument, result: int, offsets: tuple[int, int], call: SystemCall) -> Replacement | None:
+    def _stat(self, where: PathArgument, result: int, offsets: tuple[int, int], call: SystemCall) -> ChangedCall | None:
         """A folder's time must show the job's changes, since Python's importer lists it again only then."""
         path = self._find(where, call)
         if not (stand_in := self._overlay.stand_ins.get(path.place.real)):
@@ -134,7 +134,7 @@ class FileCalls:
 
         return call.changed({where.at: path.at(path.place.real)}, finish)
 
-    def _read_link(self, where: PathArgument, call: SystemCall) -> Replacement | None:
+    def _read_link(self, where: PathArgument, call: SystemCall) -> ChangedCall | None:
         path = self._find(where._replace(flags=0), call)
         if not (path.place.is_passed and os.path.islink(path.place.real)):
             return _diverted(where, call, path)
@@ -142,7 +142,7 @@ class FileCalls:
         call.thread.write(call.arguments[where.at + 1], target)
         return answer(len(target))
 
-    def _working_folder(self, call: SystemCall) -> Replacement | None:
+    def _working_folder(self, call: SystemCall) -> ChangedCall | None:
         folder = self._resolver.open_folder(call.thread, AT_FDCWD)
         if not folder.is_diverted:
             return None
@@ -152,7 +152,7 @@ class FileCalls:
         call.thread.write(call.arguments[0], text)
         return answer(len(text))
 
-    def _execute(self, where: PathArgument, call: SystemCall) -> Replacement | None:
+    def _execute(self, where: PathArgument, call: SystemCall) -> ChangedCall | None:
         """The kernel would look for a script's interpreter among the real files, and give it the real path."""
         path = self._find(where, call)
         if not path.given or not (words := _interpreter(path.place.real)):
@@ -165,7 +165,7 @@ class FileCalls:
             given.append(call.thread.read_word(call.arguments[where.at + 1] + WORD * len(given)))
         return call.changed({where.at: interpreter.real, where.at + 1: [*words, path.given, *(given[1:] or given)]})
 
-    def _open(self, where: PathArgument, call: SystemCall) -> Replacement | None:
+    def _open(self, where: PathArgument, call: SystemCall) -> ChangedCall | None:
         flags = os.O_CREAT | os.O_WRONLY | os.O_TRUNC if call.name == "creat" else call.arguments[where.at + 1]
         is_new = flags & os.O_CREAT and flags & os.O_EXCL
         is_entry = is_new or (flags & os.O_CREAT and call.thread.read_text(call.arguments[where.at]).endswith(b"/"))
@@ -193,11 +193,11 @@ class FileCalls:
             real = place.real
         return call.changed({where.at: path.at(real)})
 
-    def _create(self, where: PathArgument, call: SystemCall) -> Replacement:
+    def _create(self, where: PathArgument, call: SystemCall) -> ChangedCall:
         path = self._find(where, call, is_entry=True)
         return call.changed({where.at: path.at(self._overlay.reserve(path.place))})
 
-    def _link(self, old: PathArgument, new: PathArgument, call: SystemCall) -> Replacement:
+    def _link(self, old: PathArgument, new: PathArgument, call: SystemCall) -> ChangedCall:
         source, target = self._find(old, call), self._find(new, call, is_entry=True)
         os.lstat(source.at(source.place.real))
         if self._overlay.is_own(source.place):
@@ -206,7 +206,7 @@ class FileCalls:
         self._overlay.link(source.place, target.place)
         return answer(0)
 
-    def _remove(self, where: PathArgument, call: SystemCall) -> Replacement:
+    def _remove(self, where: PathArgument, call: SystemCall) -> ChangedCall:
         path = self._find(where, call, is_entry=True)
         is_folder = call.name == "rmdir" or (call.name == "unlinkat" and bool(call.arguments[2] & AT_REMOVEDIR))
         if path.last_name in (b".", b".."):
@@ -219,7 +219,7 @@ class FileCalls:
         self._overlay.remove(path.place, is_folder)
         return answer(0)
 
-    def _rename(self, old: PathArgument, new: PathArgument, call: SystemCall) -> Replacement:
+    def _rename(self, old: PathArgument, new: PathArgument, call: SystemCall) -> ChangedCall:
         source, target = self._find(old, call, is_entry=True), self._find(new, call, is_entry=True)
         flags = int32(call.arguments[4]) if call.name == "renameat2" else 0
         if {source.last_name, target.last_name} & {b".", b".."}:
@@ -238,14 +238,14 @@ class FileCalls:
         self._overlay.rename(source.place, target.place)
         return answer(0)
 
-    def _modify(self, where: PathArgument, call: SystemCall) -> Replacement | None:
+    def _modify(self, where: PathArgument, call: SystemCall) -> ChangedCall | None:
         path = self._find(where, call)
         if not path.given and self._overlay.is_own(path.place):
             return None
         real = self._claimed(path, call.name)
         return call.changed({where.at: path.at(real)}) if real else answer(0)
 
-    def _modify_open_file(self, call: SystemCall) -> Replacement | None:
+    def _modify_open_file(self, call: SystemCall) -> ChangedCall | None:
         """The descriptor may be of the user's file, opened for reading. The call is then made on the copy's path."""
         descriptor, first, second, *rest = call.arguments
         place = self._resolver.find(call.thread, call.thread.descriptor(descriptor), follows=True)
@@ -254,8 +254,8 @@ class FileCalls:
         if not (real := self._claimed(NamedPath(place, b""), call.name)):
             return answer(0)
         if call.name.endswith("xattr"):
-            return Replacement(call.name.removeprefix("f"), (real, first, second, *rest))
-        return Replacement(f"{call.name}at", (AT_FDCWD, real, first, second, 0))
+            return ChangedCall(call.name.removeprefix("f"), (real, first, second, *rest))
+        return ChangedCall(f"{call.name}at", (AT_FDCWD, real, first, second, 0))
 
     def _claimed(self, path: NamedPath, name: str) -> bytes:
         """The job's own version, to be changed by that call. Empty for a device or a pipe, which stays as it is."""
@@ -272,7 +272,7 @@ class FileCalls:
         return self._overlay.claim(place)
 
 
-def _diverted(where: PathArgument, call: SystemCall, path: NamedPath) -> Replacement | None:
+def _diverted(where: PathArgument, call: SystemCall, path: NamedPath) -> ChangedCall | None:
     return call.changed({where.at: path.at(path.place.real)}) if path.given and path.place.is_diverted else None
 
 

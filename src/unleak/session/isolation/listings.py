@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from unleak.session.isolation.overlay import FilePlace, Overlay
 from unleak.session.isolation.paths import Resolver
-from unleak.session.isolation.threads import Replacement, SystemCall, answer, failure, int32
+from unleak.session.isolation.threads import ChangedCall, SystemCall, answer, failure, int32
 from unleak.session.tracing import WORD
 
 # A listing's progress is kept as the position of the open folder, which so follows `dup`, `fork` and `rewinddir`.
@@ -24,7 +24,7 @@ class Listings:
         self._unread: dict[int, deque[bytes]] = {}  # by position
         self._latest = _FINISHED
 
-    def read(self, call: SystemCall) -> Replacement | None:
+    def read(self, call: SystemCall) -> ChangedCall | None:
         descriptor, address, room = int32(call.arguments[0]), call.arguments[1], call.arguments[2] & 0xFFFFFFFF
         folder = self._resolver.open_folder(call.thread, descriptor)
         with open(f"/proc/{call.thread.id}/fdinfo/{descriptor}", "rb") as details:
@@ -48,7 +48,7 @@ class Listings:
         if not unread:
             del self._unread[position]
         position = position if unread else _FINISHED
-        return Replacement("lseek", (descriptor, position, os.SEEK_SET), lambda done: min(done, len(data)))
+        return ChangedCall("lseek", (descriptor, position, os.SEEK_SET), lambda done: min(done, len(data)))
 
     def _entries(self, folder: FilePlace) -> Iterator[tuple[bytes, int, int]]:
         """The name, inode and type of each."""

@@ -19,7 +19,7 @@ from unleak.frameworks import services
 from unleak.session.isolation.file_calls import Handler
 from unleak.session.isolation.overlay import Overlay
 from unleak.session.isolation.paths import Resolver
-from unleak.session.isolation.threads import Argument, JobThread, Replacement, SystemCall, failure, int32
+from unleak.session.isolation.threads import Argument, JobThread, ChangedCall, SystemCall, failure, int32
 from unleak.session.tracing import WORD
 
 _Address = IPv4Address | IPv6Address
@@ -52,7 +52,7 @@ class Network:
             "sendmsg": self._send_message,
         }
 
-    def _socket(self, call: SystemCall) -> Replacement | None:
+    def _socket(self, call: SystemCall) -> ChangedCall | None:
         family, kind = int32(call.arguments[0]), call.arguments[1] & _TYPE_BITS
         if self._is_open or family in (socket.AF_UNIX, socket.AF_NETLINK):
             return None
@@ -71,11 +71,11 @@ class Network:
             is_on = any(call.thread.read(call.arguments[3], 4))
             (self._only_v6.add if is_on else self._only_v6.discard)(_inode(call.thread, call.arguments[0]))
 
-    def _with_address(self, position: int, call: SystemCall) -> Replacement | None:
+    def _with_address(self, position: int, call: SystemCall) -> ChangedCall | None:
         address = self._translated(call, *call.arguments[position : position + 2])
         return call.changed({position: address, position + 1: len(address)}) if address else None
 
-    def _send_message(self, call: SystemCall) -> Replacement | None:
+    def _send_message(self, call: SystemCall) -> ChangedCall | None:
         header = struct.unpack(f"{_MESSAGE_WORDS}q", call.thread.read(call.arguments[1], _MESSAGE_WORDS * WORD))
         if not (address := self._translated(call, *header[:2])):
             return None

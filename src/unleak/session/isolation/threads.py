@@ -45,7 +45,7 @@ _ours, _theirs = _Vector(ctypes.addressof(_buffer)), _Vector()
 _ONE, _NO_FLAGS = ctypes.c_ulong(1), ctypes.c_ulong(0)
 
 
-class Replacement(NamedTuple):
+class ChangedCall(NamedTuple):
     """A call to run in place of the thread's own. `finish` turns its result into the one that the thread gets."""
 
     name: str
@@ -53,9 +53,9 @@ class Replacement(NamedTuple):
     finish: Callable[[int], int] = int
 
 
-def answer(result: int) -> Replacement:
+def answer(result: int) -> ChangedCall:
     """Nothing is run. An error is its negative number."""
-    return Replacement("getpid", (), lambda _: result)
+    return ChangedCall("getpid", (), lambda _: result)
 
 
 def failure(number: int) -> OSError:
@@ -125,8 +125,8 @@ class SystemCall:
         self.name = NAMES.get(registers[_LAYOUT.number], "")
         self.arguments = [registers[index] for index in _LAYOUT.arguments]
 
-    def changed(self, arguments: dict[int, Argument], finish: Callable[[int], int] = int) -> Replacement:
-        return Replacement(self.name, [arguments.get(i, own) for i, own in enumerate(self.arguments)], finish)
+    def changed(self, arguments: dict[int, Argument], finish: Callable[[int], int] = int) -> ChangedCall:
+        return ChangedCall(self.name, [arguments.get(i, own) for i, own in enumerate(self.arguments)], finish)
 
     def run_instead(self, name: str, arguments: Sequence[int], finish: Callable[[int], int | None]) -> None:
         """The thread gets its registers back afterwards. If `finish` gives None, it then makes its own call again."""

@@ -18,7 +18,7 @@ from unleak.process.copies import describe_failure
 from unleak.session import tracing
 from unleak.session.isolation import syscalls
 from unleak.session.isolation.file_calls import Handler
-from unleak.session.isolation.threads import JobThread, Replacement, SystemCall, answer, lay_out
+from unleak.session.isolation.threads import JobThread, ChangedCall, SystemCall, answer, lay_out
 from unleak.session.tracing import ANY_THREAD, BIRTHS, TraceEvent, TraceRequest
 
 _MARK_CALLS, _KILL_WITH_TRACER = 1, 1 << 20  # PTRACE_O_TRACESYSGOOD and PTRACE_O_EXITKILL
@@ -140,7 +140,7 @@ class JobTracer:
         if replacement:
             self._replace(call, replacement)
 
-    def _replace(self, call: SystemCall, replacement: Replacement) -> None:
+    def _replace(self, call: SystemCall, replacement: ChangedCall) -> None:
         name, arguments, finish = replacement
         numbers = [argument for argument in arguments if isinstance(argument, int)]
         if len(numbers) == len(arguments):
