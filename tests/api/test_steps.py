@@ -37,8 +37,9 @@ def test_watch_reports_a_leak_when_the_loop_ends(workspace):
 
 
 def test_watch_calls_the_healthy_twin_clean(workspace):
-    outcome = run(workspace, LOOP.format(stored="loss.item()", last=""))
-    assert "unleak: clean. Growth is under" in outcome.stderr and "per step over 40 steps" in outcome.stderr
+    """Over 40 steps the meter's noise can pass 1 kB a step, and a clean report then has other words."""
+    outcome = run(workspace, LOOP.format(stored="loss.item()", last="").replace("range(40)", "range(200)"))
+    assert "unleak: clean. Growth is under" in outcome.stderr and "per step over 200 steps" in outcome.stderr
 
 
 @pytest.mark.parametrize(

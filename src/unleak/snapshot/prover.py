@@ -64,7 +64,7 @@ class Prover:
         # Pinned blocks, and some of a device, are freed only once the driver says that its streams have passed them.
         if devices:
             return unmeasured
-        if page_locked_bytes() >= thresholds.PROVED_SHARE * proof.expected:
+        if page_locked_bytes() > thresholds.PROVED_SHARE * proof.expected:
             return Failure("this may be pinned memory, which a copy of the process cannot free")
         return proof
 

@@ -19,7 +19,7 @@ from unleak.frameworks import services
 from unleak.session.isolation.file_calls import Handler
 from unleak.session.isolation.overlay import Overlay
 from unleak.session.isolation.paths import Resolver
-from unleak.session.isolation.threads import Argument, JobThread, ChangedCall, SystemCall, failure, int32
+from unleak.session.isolation.threads import Argument, ChangedCall, JobThread, SystemCall, failure, int32
 from unleak.session.tracing import WORD
 
 _Address = IPv4Address | IPv6Address

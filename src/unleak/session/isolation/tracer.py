@@ -18,7 +18,7 @@ from unleak.process.copies import describe_failure
 from unleak.session import tracing
 from unleak.session.isolation import syscalls
 from unleak.session.isolation.file_calls import Handler
-from unleak.session.isolation.threads import JobThread, ChangedCall, SystemCall, answer, lay_out
+from unleak.session.isolation.threads import ChangedCall, JobThread, SystemCall, answer, lay_out
 from unleak.session.tracing import ANY_THREAD, BIRTHS, TraceEvent, TraceRequest
 
 _MARK_CALLS, _KILL_WITH_TRACER = 1, 1 << 20  # PTRACE_O_TRACESYSGOOD and PTRACE_O_EXITKILL
