@@ -1,7 +1,9 @@
 """Decides when `--collect` runs `unleak.collect()`."""
 
+import atexit
 import contextlib
 import os
+import threading
 import time
 from typing import final
 
@@ -59,13 +61,16 @@ class CollectPolicy:
 
 def collect_for_good() -> None:
     """For a thread of its own, in a program whose steps are no longer followed."""
-    if os.getpid() in _collecting_in:
+    if (pid := os.getpid()) in _collecting_in:
         return
-    _collecting_in.add(os.getpid())
+    _collecting_in.add(pid)
+    # After the exit handlers, Python ends a thread that wants the GIL. Inside a framework's C++, that aborts the job.
+    at_work = threading.Lock()
+    atexit.register(lambda: os.getpid() == pid and at_work.acquire())
     policy = CollectPolicy(meters := Meters())
     while True:
         started, has_collected = time.thread_time(), False
-        with contextlib.suppress(Exception):  # Python would print it on the program's stderr
+        with at_work, contextlib.suppress(Exception):  # Python would print it on the program's stderr
             meters.refresh(with_free=policy.is_due())
             has_collected = policy.between_steps()
         time.sleep(max(_POLL_SECONDS, 0 if has_collected else (time.thread_time() - started) / _METER_SHARE))
