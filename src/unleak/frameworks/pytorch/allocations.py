@@ -22,7 +22,7 @@ class AllocationLog:
         self._unread: list[str] = []  # the paths of saved traces
         self._device_kinds = {int(kind): name.lower() for name, kind in self._autograd.DeviceType.__members__.items()}
         self._new_storage = torch.UntypedStorage
-        if self._autograd._profiler_enabled():
+        if self.is_running():
             raise RuntimeError("the program's own profiler is running")
         was_set = _LOG_LEVEL in os.environ
         os.environ.setdefault(_LOG_LEVEL, _SILENT)  # it is read once, and each start would otherwise print a line
