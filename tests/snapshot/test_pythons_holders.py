@@ -317,3 +317,17 @@ def test_a_method_that_clears_one_item_is_not_said_to_empty_the_holder(workspace
     assert (
         workspace.diagnose(source.replace("scopes.new_child", "collections.ChainMap"), prelude=PLAIN).verdict == "clean"
     )
+
+
+def test_a_method_that_hands_the_contents_over_is_no_cure(workspace):
+    """`pop_all` returns the pending callbacks. With its result dropped, none of them would ever run."""
+    source = """
+        import contextlib
+        with contextlib.ExitStack() as later:
+            for step in range(30):
+                later.callback(len, block())
+    """
+    outcome = workspace.diagnose(source, prelude=PLAIN)
+    assert outcome.path.startswith("later._exit_callbacks"), outcome.stderr
+    assert "pop_all" not in outcome.finding["fix"] + str(outcome.finding["edits"]), outcome.stderr
+    assert workspace.diagnose(source.replace("later.callback(len, ", "len("), prelude=PLAIN).verdict == "clean"

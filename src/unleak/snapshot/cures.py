@@ -38,7 +38,10 @@ def _classes(owner: object) -> Iterator[type]:
 
 
 def _emptying_methods(ref: Reference) -> Iterator[str]:
-    """The public methods without arguments that always clear the attribute, or give it an empty value."""
+    """The public methods without arguments that always clear the attribute, or give it an empty value.
+
+    One that returns something hands the contents over, and an edit that dropped its result would lose them.
+    """
     attribute, statements = ref.label[1:], Statements()
     classes = reversed(list(passive.bases(type(ref.source))))
     for name, method in {k: v for cls in classes for k, v in list(passive.class_namespace(cls).items())}.items():
@@ -48,5 +51,6 @@ def _emptying_methods(ref: Reference) -> Iterator[str]:
         if attribute in code.co_names and code.co_argcount - len(method.__defaults__ or ()) == 1:
             body = set(filter(None, (statements.at(code.co_filename, line) for _, _, line in code.co_lines() if line)))
             is_plain = len(body) <= _LONGEST_METHOD and not any(type(found.parts[0]) is ast.If for found in body)
-            if is_plain and any(found.empties(attribute) for found in body):
+            results = {ast.unparse(result) for found in body for result in found.results}
+            if is_plain and results <= {"None", "self"} and any(found.empties(attribute) for found in body):
                 yield name
