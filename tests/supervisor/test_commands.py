@@ -167,6 +167,19 @@ def test_pytest(workspace, cure, verdict):
     outcome = workspace.run("--", "pytest", "-q", workspace.write(source, "test_it.py", TORCH))
     assert_found(outcome, verdict)
     assert "1 passed" in outcome.stdout
+    assert "pluggy" not in outcome.stderr  # its loops over hooks are no steps, and would fill the copies' budget
+
+
+@GRAPH_TWINS
+def test_pytest_with_a_leak_from_each_test_to_the_next(workspace, cure, verdict):
+    source = f"""
+        import pytest
+        kept = []
+        @pytest.mark.parametrize("seed", range(30))
+        def test_it(seed):
+            kept.append(model(batch()).sum(){cure})
+    """
+    assert_found(workspace.run("--", "pytest", "-q", workspace.write(source, "test_it.py", TORCH)), verdict)
 
 
 @GRAPH_TWINS

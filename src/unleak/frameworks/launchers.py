@@ -18,6 +18,7 @@ DISPATCHERS = frozenset(
         "hypercorn",
         "joblib",
         "loky",
+        "pluggy",
         "ray",
         "starlette",
         "tornado",
