@@ -339,6 +339,21 @@ def test_a_short_loop_after_a_long_loader_is_found_or_owned_up_to(workspace, loa
     assert outcome.verdict in ("leak", "inconclusive"), outcome.stderr
 
 
+@pytest.mark.parametrize(("stored", "verdict"), [("loss", "leak"), ("loss.item()", "clean")])
+def test_a_loader_whose_first_rows_are_large_does_not_hide_a_brief_loop(workspace, stored, verdict):
+    outcome = workspace.diagnose(
+        f"""
+        def row(n):
+            return bytes(2_000 + sum(range(3_000)) % 2) if n < 250 else n
+        data, weight, kept = list(map(row, range(40_000))), torch.ones(4, requires_grad=True), []
+        for n in range(30):
+            loss = (weight + 1).exp().sum()
+            kept.append({stored})
+        """
+    )
+    assert outcome.verdict == verdict, outcome.stderr
+
+
 def test_steps_are_counted_across_epochs_and_a_feeding_generator_is_no_loop_of_its_own(workspace):
     outcome = workspace.diagnose(
         """

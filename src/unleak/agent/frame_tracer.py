@@ -180,7 +180,11 @@ class FrameTracer:
             thread.repeats.recognise(calls, frame, tree, thread.progress())
         if loop := calls.loop:
             thread.tick(loop)
-            if calls.line and loop.this_pass == _HOT_ITERATIONS and thread.pacer.is_idle(loop):  # a key for sorting
+            # The first calls can mislead, so ask again before each snapshot, when more readings of the meter are in.
+            is_checked = loop.this_pass == _HOT_ITERATIONS or (
+                loop.this_pass > _HOT_ITERATIONS and loop.iterations + 1 == loop.due
+            )
+            if calls.line and is_checked and thread.pacer.is_idle(loop):  # such as a key for sorting
                 calls.loop = None
                 thread.ended(loop)
 
