@@ -130,7 +130,10 @@ class Explainer:
         if heap := self._snapshot.from_library(orphan):
             return self._held(samples.in_library(heap, orphan), growth)
         is_container = len(sample.route) > 1 or item is not None  # it gains items, whatever holds it
-        return self._held(sample, growth) if is_container else self._native(sample.held_by(orphan))
+        if not is_container:
+            return self._native(sample.held_by(orphan))
+        draft = self._held(sample, growth)
+        return draft if site.parent else replace(draft, growing_link=None)  # orphans were counted, and not its items
 
     def library_holders(self, growth: Growth) -> Iterator[tuple[Sample, Finding]]:
         """Those that have gained objects too small to count, which may own the memory that only the meters show."""

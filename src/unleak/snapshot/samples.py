@@ -9,6 +9,7 @@ from unleak.heap.walk import Heap
 from unleak.protocol import Growth
 from unleak.snapshot.chains import heaviest_route, payload
 from unleak.thresholds import diagnosis as thresholds
+from unleak.thresholds.series import ENOUGH_RISES
 
 _CANDIDATES = 4
 _MOST_SIBLINGS = 32
@@ -53,6 +54,8 @@ def of_site(heap: Heap, site: Site, growth: Growth) -> Sample:
         held = [Reference(holder, label, target) for label, target in heap.edges(holder) if label == ITEM]
         return Sample(heap, route, held[-1:])
     largest = max(members, key=lambda member: growth.gains[member.key].total if member.key in growth.gains else 0)
+    if growth.is_orphan and site.parent is None and (held := _items_of_one(heap, largest, growth)):
+        site, largest = largest, held
     holders = set(map(id, site.objects))
     items = [item for item in largest.objects if id(heap.holder(item)) in holders] or largest.objects[:1]
     newest_of_each = list({id(heap.holder(item)): item for item in items}.values())[:_CANDIDATES]
@@ -61,6 +64,19 @@ def of_site(heap: Heap, site: Site, growth: Growth) -> Sample:
         graphs = (below for below in largest.children.values() if below.role is Role.NODE and below.length > 1)
         samples += [through(heap, heap.holder(graph.objects[0])) for graph in graphs]
     return max(samples, key=lambda s: (payload(heap, s.kept[-1].target), s.first(Role.NODE) is not None))
+
+
+def _items_of_one(heap: Heap, orphans: Site, growth: Growth) -> Site | None:
+    """The items of the one orphan that has most of the growth, if there is such a one.
+
+    Orphans are grouped by class alone, so a few unrelated tuples can make one that fills look like many that pile up.
+    """
+    for items in orphans.children.values():
+        gain = growth.gains[items.key].total if items.key in growth.gains else 0
+        is_growth = len(items.objects) > ENOUGH_RISES and gain >= thresholds.CONTAINER_SHARE * growth.trend.gain
+        if is_growth and items.label == ITEM and len({id(heap.holder(item)) for item in items.objects}) == 1:
+            return items
+    return None
 
 
 def through(heap: Heap, item: object) -> Sample:
