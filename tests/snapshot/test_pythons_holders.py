@@ -264,14 +264,15 @@ def test_the_meter_finds_the_line_of_native_growth_among_larger_passing_rises(wo
     assert (outcome.finding["kind"], outcome.finding["blame"]["source"]) == ("native-growth", "libc.malloc(100_000)")
 
 
-# With 13 steps, the last snapshot is the first after the tuple was resized, and so has it among unrelated young tuples.
-@pytest.mark.parametrize(("container", "steps"), [("tuple", 13), ("tuple", 60), ("list", 60)])
+# A tuple is resized at its 11th item, and from then on is among the young objects. Short loops end just after that jump.
+@pytest.mark.parametrize(("container", "steps"), [("tuple", 13), ("tuple", 16), ("tuple", 60), ("list", 60)])
 def test_a_container_that_the_interpreter_is_still_filling(workspace, container, steps):
     source = f"losses = {container}(model(batch()).sum(){{}} for _ in range({steps}))"
     outcome = workspace.diagnose(source.format(""))
     (finding,) = outcome.report["findings"]
     assert finding["blame"], outcome.stderr
     assert (finding["kind"], finding["blame"]["source"]) == ("kept-graph", source.format("")), outcome.stderr
+    assert finding["bytes_per_step"] == pytest.approx(128 * (64 + 256) * 4, rel=0.2), outcome.stderr
     filled = "list" if sys.version_info >= (3, 14) else container  # it makes the tuple only at the end
     assert finding["chain"][0]["object"] == filled and "torch.no_grad()" in finding["fix"], outcome.stderr
     assert workspace.diagnose(source.format(".item()")).verdict == "clean"

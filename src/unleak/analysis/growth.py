@@ -113,19 +113,17 @@ def _growths(history: LoopHistory) -> Iterator[Growth]:
     ]
     yield from found
     if not history.in_first_pass:
-        yield from () if any(growth.is_orphan for growth in found) else _moved_orphans(history)
+        yield from () if any(growth.is_orphan for growth in found) else _moved_orphans(history, is_alone=not found)
         for key, cycles in garbage.items():
             yield from _growth(history, key, sorted(cycles), _piling_up)
         yield from unexplained_growth(history)
 
 
-def _moved_orphans(history: LoopHistory) -> Iterator[Growth]:
+def _moved_orphans(history: LoopHistory, is_alone: bool) -> Iterator[Growth]:
     """A collection can put an old holder among the young objects, and its items then change their path."""
     last = history.summaries[-1]
     root = next((k for k, site in last.sites.items() if site.parent is None and site.label == Anchor.ELSEWHERE.name), 0)
-    points = history.series(root, "total")
-    trend = growing(points, thresholds.LEAST_ORPHAN_RATE)
-    if not (trend and is_unbroken(points, trend) and growing(history.levels, thresholds.ACCOUNTED_SHARE * trend.rate)):
+    if (trend := _confirmed_by_meter(history.series(root, "total"), history.levels, is_alone)) is None:
         return
     large = {
         k: s for k, s in history.subtree(last, {root}).items() if s.total >= thresholds.ACCOUNTED_SHARE * trend.gain
@@ -136,10 +134,24 @@ def _moved_orphans(history: LoopHistory) -> Iterator[Growth]:
     if member is not None and (holder := large[member].parent) is not None:
         gains = {k: Gain(*(getattr(s, f) for f in Gain._fields)) for k, s in history.subtree(last, {member}).items()}
         points = history.points(history.summaries, lambda s: field(s, member if member in s.sites else root))
-        trend = growing(points) or trend  # without the holder's own size
+        if own := growing(points):  # its gain is without the holder's own size, but its rate has the jump of the move
+            trend = own.scaled(trend.rate / own.rate)
         items, held = large[member].objects / history.step(last), tuple((int(p.step), int(p.value)) for p in points)
         devices = _devices(history.summaries[trend.start], last, [root], trend)
         yield Growth(holder, (member,), history.loop, trend, items, gains, devices, held, is_orphan=True)
+
+
+def _confirmed_by_meter(orphans: list[Point], levels: list[Point], is_alone: bool) -> Trend | None:
+    """The growth of all orphans. Their size jumps when old objects pass for young, so the meter caps its rate.
+
+    Such jumps can also make a steady rise seem to level off. Where nothing else grows (`is_alone`), it is therefore
+    enough that the orphans keep up with the meter.
+    """
+    trend = growing(orphans, thresholds.LEAST_ORPHAN_RATE)
+    if trend and is_unbroken(orphans, trend) and (metered := growing(levels, thresholds.ACCOUNTED_SHARE * trend.rate)):
+        return trend.scaled(min(metered.rate / trend.rate, 1))
+    metered = growing(levels, thresholds.LEAST_ORPHAN_RATE) if is_alone else None
+    return metered._replace(start=0) if metered and is_unbroken(orphans, metered) else None
 
 
 def _gains_graphs(history: LoopHistory, key: int, ancestors: list[int]) -> bool:

@@ -54,8 +54,8 @@ def of_site(heap: Heap, site: Site, growth: Growth) -> Sample:
         held = [Reference(holder, label, target) for label, target in heap.edges(holder) if label == ITEM]
         return Sample(heap, route, held[-1:])
     largest = max(members, key=lambda member: growth.gains[member.key].total if member.key in growth.gains else 0)
-    if growth.is_orphan and site.parent is None and (held := _items_of_one(heap, largest, growth)):
-        site, largest = largest, held
+    if growth.is_orphan and site.parent is None and (inner := _items_of_one(heap, largest, growth)):
+        site, largest = largest, inner
     holders = set(map(id, site.objects))
     items = [item for item in largest.objects if id(heap.holder(item)) in holders] or largest.objects[:1]
     newest_of_each = list({id(heap.holder(item)): item for item in items}.values())[:_CANDIDATES]
