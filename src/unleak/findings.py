@@ -224,7 +224,7 @@ class Withheld:
 
 @dataclass(frozen=True)
 class Report:
-    verdict: Verdict
+    verdict: Verdict = Verdict.INCONCLUSIVE  # until `judge.verdict.conclude` has decided it
     findings: tuple[Finding, ...] = ()
     reason: str = ""  # why the verdict is inconclusive, and what to do
     loop: Loop | None = None

@@ -2,9 +2,9 @@
 
 import pytest
 
-from unleak.analysis.nests import watched
 from unleak.cli.run import _excess
 from unleak.findings import Location, Report, Verdict
+from unleak.judge.nests import watched
 from unleak.protocol import LoopState
 
 ENDLESS = """

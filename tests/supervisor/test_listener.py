@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from support.reports import LOOP, text
 
-from unleak.analysis.assessment import Assessment
+from unleak.judge.assessment import Assessment
 from unleak.process import channel
 from unleak.protocol import LoopState, Status
 from unleak.supervisor.listener import Listener

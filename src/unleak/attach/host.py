@@ -21,8 +21,8 @@ from typing import NoReturn
 import psutil
 
 import unleak
-from unleak.analysis.assessment import Assessment
 from unleak.attach.target import Target
+from unleak.judge.assessment import Assessment
 from unleak.process import channel, fork
 from unleak.protocol import Settings
 from unleak.supervisor import inquiries

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from unleak.journal.lines import Line, line_at, line_id, unmetered_numbers
-from unleak.thresholds import diagnosis as thresholds
 from unleak.thresholds import pacing
+from unleak.thresholds import pacing as thresholds
 
 _CHANGES = 2_048
 _LEAST_CHANGE = 256  # bytes

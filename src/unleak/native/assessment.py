@@ -5,8 +5,8 @@ import math
 import os
 from dataclasses import dataclass, replace
 
-from unleak.analysis.fingerprints import stamped
 from unleak.findings import Advice, Finding, Kind, Report, Severity, Verdict
+from unleak.judge.fingerprints import stamped
 from unleak.native import advice, phases, sources, trends, turnover
 from unleak.native.advice import AtExit
 from unleak.native.explaining import NativeLeak, explain

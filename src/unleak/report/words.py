@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from unleak.findings import Finding, Frame, Holder, Kind, Link, Location, Loop, Report, Verdict
 from unleak.report import process_names
 from unleak.sizes import size
-from unleak.thresholds.diagnosis import LEAST_DATA_RATE
+from unleak.thresholds.judging import LEAST_DATA_RATE
 
 _SEE_PEAK = "A single step may need too much. `unleak peak` shows what fills it, and what need not be there."
 OUT_OF_MEMORY = "The largest holders when memory ran out:"

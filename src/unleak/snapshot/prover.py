@@ -26,7 +26,7 @@ from unleak.snapshot.chains import Chains, payload
 from unleak.snapshot.contents import Snapshot, site_totals
 from unleak.snapshot.explain import Basis, Explainer
 from unleak.snapshot.samples import Sample
-from unleak.thresholds import diagnosis as thresholds
+from unleak.thresholds import proof as thresholds
 
 _MOST_TARGETS = 200
 _MOST_THREADS = 60

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 
 import psutil
 
-from unleak.analysis.children import ChildGrowth, ChildHistory
+from unleak.judge.children import ChildGrowth, ChildHistory
 from unleak.process.copies import is_copy
 from unleak.supervisor import meter
 

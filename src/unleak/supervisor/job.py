@@ -21,7 +21,7 @@ from unleak.protocol import NATIVE_COMMAND, Settings
 from unleak.session import Ending, Session
 from unleak.session.launch import python_command
 from unleak.session.signals import describe_ending
-from unleak.thresholds.diagnosis import LEAST_DATA_RATE
+from unleak.thresholds.judging import LEAST_DATA_RATE
 
 if TYPE_CHECKING:
     from unleak.supervisor.listener import Listener
@@ -64,7 +64,7 @@ class Supervisor:
         descriptor = sockets and channel.out_of_the_way(sockets[1].fileno())
         board = str(session.folder) if job.may_be_stopped else ""
         self._launch(Settings(-1, *job.loop, job.collects, job.last_step, board, address, os.getpid()), descriptor)
-        from unleak.analysis.assessment import Assessment  # these load while the program starts
+        from unleak.judge.assessment import Assessment  # these load while the program starts
         from unleak.supervisor import inquiries
         from unleak.supervisor.folder import FolderWriter
         from unleak.supervisor.processes import Processes

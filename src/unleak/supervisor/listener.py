@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 
-from unleak.analysis.assessment import Assessment
-from unleak.analysis.children import ChildGrowth, copying_note
-from unleak.analysis.nests import loop_of, watched
-from unleak.analysis.stepless import judge_against_time
 from unleak.findings import Finding, Process, Report, Severity, Verdict
+from unleak.judge.assessment import Assessment
+from unleak.judge.children import ChildGrowth, copying_note
+from unleak.judge.nests import loop_of, watched
+from unleak.judge.stepless import judge_against_time
 from unleak.process import channel, copies
 from unleak.process.channel import FailedCopy, Stream
 from unleak.process.copies import LostCopy, describe_failure
@@ -48,7 +48,7 @@ from unleak.supervisor.budget import Budget
 from unleak.supervisor.common import Common
 from unleak.supervisor.meter import Meter
 from unleak.supervisor.skipping import Skipping
-from unleak.thresholds import diagnosis as thresholds
+from unleak.thresholds import judging as thresholds
 from unleak.thresholds.children import LEAST_UNSEEN_GAIN
 from unleak.thresholds.pacing import FEWEST_STEPS
 

@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from unleak.analysis.children import ChildHistory
+from unleak.judge.children import ChildHistory
 
 _FIELDS = re.compile(r"^(Name|RssAnon|VmLib):\s*(\S+)", re.MULTILINE)
 

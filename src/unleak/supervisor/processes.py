@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import psutil
 
-from unleak.analysis.assessment import Assessment
 from unleak.findings import Finding, Report, Verdict
+from unleak.judge.assessment import Assessment
 from unleak.process import channel
 from unleak.report import merging
 from unleak.supervisor.common import Common

@@ -5,7 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
-from unleak.analysis.assessment import Assessment
+from unleak.judge.assessment import Assessment
 from unleak.process.channel import Stream
 from unleak.protocol import Ended, Supervise
 from unleak.report import announce

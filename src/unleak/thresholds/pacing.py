@@ -67,3 +67,5 @@ LINE_METER_CREDIT, LINE_METER_SHARE = 0.02, 0.003
 
 PAUSED_FACTOR = 4  # times the steps that the graphs show. Up to that, pauses explain why the time suggests more
 DISTURBED_SECONDS = 0.5  # of a nest's time may be pauses and page faults, where its usual steps do not explain them
+
+LINE_SHARE = 0.6  # of the rises that last, for a line to be blamed by the meter alone

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from unleak.analysis.nests import NestRecord
 from unleak.findings import Kind
 from unleak.heap.shape import HOST
+from unleak.judge.nests import NestRecord
 from unleak.protocol import NATIVE, RESIDENT, Growth
-from unleak.thresholds import diagnosis as thresholds
+from unleak.thresholds import judging as thresholds
 
 
 def attributed(nest: NestRecord) -> list[Growth]:

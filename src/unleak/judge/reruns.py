@@ -6,8 +6,8 @@ Each run is a nest of its own, so only the meter compares them.
 from collections import defaultdict
 from collections.abc import Iterable
 
-from unleak.analysis.nests import NestRecord
 from unleak.findings import Location
+from unleak.judge.nests import NestRecord
 from unleak.protocol import LoopState
 from unleak.series import Answer, Point, estimate
 from unleak.sizes import size

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import pytest
-from analysis import recordings
+from judge import recordings
 
-from unleak.analysis.assessment import Assessment
-from unleak.analysis.growth import find_growth
 from unleak.findings import Finding, Kind, Location, Severity
+from unleak.judge.assessment import Assessment
+from unleak.judge.growth import find_growth
 from unleak.protocol import Draft, Proof, Used
 
 RECORDED = recordings.load()

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from unleak.analysis.history import LoopHistory, all_histories, field, growing, is_unbroken
-from unleak.analysis.unexplained import unexplained_growth
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST, Role
+from unleak.judge.history import LoopHistory, all_histories, field, growing, is_unbroken
+from unleak.judge.unexplained import unexplained_growth
 from unleak.protocol import Gain, Growth, LoopState, Summary
 from unleak.series import Answer, Point, Trend, estimate
 from unleak.thresholds import growth as thresholds

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from unleak.analysis.growth import is_made_anew, is_sawtooth
-from unleak.analysis.history import LoopHistory, all_histories, field, growing
-from unleak.analysis.unexplained import least_unexplained, metered
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import Role
+from unleak.judge.growth import is_made_anew, is_sawtooth
+from unleak.judge.history import LoopHistory, all_histories, field, growing
+from unleak.judge.unexplained import least_unexplained, metered
 from unleak.protocol import NATIVE, Summary
 from unleak.series import Answer, Point, Trend, estimate
 from unleak.thresholds import growth as thresholds

@@ -1,4 +1,4 @@
-"""Summaries that real programs' snapshots sent. To record them again: python tests/analysis/recordings.py"""
+"""Summaries that real programs' snapshots sent. To record them again: python tests/judge/recordings.py"""
 
 import gzip
 import json
@@ -52,8 +52,8 @@ def _totals(site):
 
 
 def _record():
-    from unleak.analysis.assessment import Assessment
     from unleak.cli.main import main
+    from unleak.judge.assessment import Assessment
 
     add, recorded = Assessment.add, {}
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from agent.test_pacer import Replay
 
-from unleak.analysis.growth import find_growth
-from unleak.analysis.undecided import find_undecided
 from unleak.heap.shape import Role
+from unleak.judge.growth import find_growth
+from unleak.judge.undecided import find_undecided
 from unleak.protocol import Moment, Summary, Totals
 
 ITEM = 100_000

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from unleak.analysis.children import ChildHistory
 from unleak.findings import Location, Loop
+from unleak.judge.children import ChildHistory
 
 MB = 1_000_000
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from unleak.analysis.history import all_histories
-from unleak.analysis.undecided import Undecided
 from unleak.findings import Finding, Loop, Severity, WatchedLoop
+from unleak.judge.history import all_histories
+from unleak.judge.undecided import Undecided
 from unleak.protocol import Draft, Growth, LoopState, Moment, Proof, Summary
 from unleak.series import Point, estimate
 

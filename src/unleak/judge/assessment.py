@@ -7,20 +7,20 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from unleak.analysis.attribution import attributed
-from unleak.analysis.children import ChildGrowth
-from unleak.analysis.fingerprints import with_fingerprint
-from unleak.analysis.growth import find_growth, per_pass
-from unleak.analysis.needed import weigh
-from unleak.analysis.nests import NestRecord, watched
-from unleak.analysis.proved import with_proof
-from unleak.analysis.reruns import doubt_about_reruns
-from unleak.analysis.undecided import find_undecided
 from unleak.findings import Finding, Kind, Report, Severity, Verdict
 from unleak.heap.shape import HOST
+from unleak.judge.attribution import attributed
+from unleak.judge.children import ChildGrowth
+from unleak.judge.fingerprints import with_fingerprint
+from unleak.judge.growth import find_growth, per_pass
+from unleak.judge.needed import weigh
+from unleak.judge.nests import NestRecord, watched
+from unleak.judge.proved import with_proof
+from unleak.judge.reruns import doubt_about_reruns
+from unleak.judge.undecided import find_undecided
 from unleak.protocol import NATIVE, Counted, Draft, Growth, Moment, Proof, Summary, Used
 from unleak.sizes import size
-from unleak.thresholds import diagnosis as thresholds
+from unleak.thresholds import judging as thresholds
 from unleak.thresholds.growth import ACCOUNTED_SHARE
 from unleak.thresholds.pacing import FEWEST_STEPS
 from unleak.thresholds.series import ENOUGH_RISES

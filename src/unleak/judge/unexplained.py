@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
-from unleak.analysis.history import LoopHistory, growing, is_unbroken, keeps_up
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST
+from unleak.judge.history import LoopHistory, growing, is_unbroken, keeps_up
 from unleak.protocol import ALLOCATED, NATIVE, RESIDENT, Growth, Summary
 from unleak.series import Point, straight_floor
 from unleak.thresholds import growth as thresholds

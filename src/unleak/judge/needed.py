@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from unleak.analysis.nests import NestRecord
 from unleak.findings import Finding, Kind, Severity
+from unleak.judge.nests import NestRecord
 from unleak.protocol import Draft, Growth
 from unleak.sizes import size
-from unleak.thresholds import diagnosis as thresholds
+from unleak.thresholds import judging as thresholds
 
 _GRAPHS = (Kind.KEPT_GRAPH, Kind.GROWING_GRAPH, Kind.CTX_STATE)
 _SMALLER_GRAPHS = "Nothing leaks. To lower the peak, run backward on shorter spans, or use checkpointing."

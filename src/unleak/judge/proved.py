@@ -6,7 +6,7 @@ from unleak.findings import Finding
 from unleak.heap.shape import ITEM
 from unleak.protocol import Proof
 from unleak.sizes import size
-from unleak.thresholds import diagnosis as thresholds
+from unleak.thresholds import proof as thresholds
 
 
 def with_proof(finding: Finding, proof: Proof, step: int) -> Finding:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from unleak.findings import Finding, Kind, Report, Severity, Verdict
 from unleak.protocol import NATIVE_COMMAND
 from unleak.series import Answer, Point, estimate
-from unleak.thresholds import children, diagnosis
+from unleak.thresholds import children, judging
 
 _EXPLANATION = "The process's memory grows steadily, but Python runs no loop in it, so the holder is unknown."
 _FIX = f"Call `unleak.step()` wherever a step ends. If all the work is in compiled code, run `{NATIVE_COMMAND}`."
@@ -14,7 +14,7 @@ _FIX = f"Call `unleak.step()` wherever a step ends. If all the work is in compil
 def judge_against_time(readings: Sequence[Point], free_memory: int) -> Report | None:
     """`readings` begin after its last import. None if they decide nothing."""
     seconds = readings[-1].step - readings[0].step if readings else 0.0
-    if seconds < diagnosis.LEAST_SECONDS:
+    if seconds < judging.LEAST_SECONDS:
         return None
     running = readings[: int((1 - children.ENDING_SHARE) * len(readings))]  # it frees everything as it ends
     trend = estimate(running, noise=children.LEAST_GAIN)
