@@ -22,6 +22,13 @@ READERS: tuple[type[Reader], ...] = (PyTorch, Warp, DrJit, Jax, NumPy)
 FRAMEWORK_PACKAGES = frozenset(name for reader in READERS for name in (reader.module, *reader.companions))
 AUTHORS = Authors(FRAMEWORK_PACKAGES, RUNNERS)
 
+# For reading source code, which does not say which framework a name belongs to. See `Vocabulary`.
+_VOCABULARIES = [reader.vocabulary for reader in READERS]
+BACKWARD_CALLS = frozenset(name for each in _VOCABULARIES for name in each.backward_calls)
+ACCUMULATING_CALLS = tuple(each.accumulating_call for each in _VOCABULARIES if each.accumulating_call)
+GRADIENT_ATTRIBUTES = tuple(each.gradient_attribute for each in _VOCABULARIES if each.gradient_attribute)
+RECORDING_ARGUMENTS = frozenset(each.recording_argument for each in _VOCABULARIES if each.recording_argument)
+
 
 def is_lazy() -> bool:
     return any(reader.is_lazy and reader.is_loaded() for reader in READERS)
@@ -59,8 +66,7 @@ def activity(module: str, code: CodeType) -> Activity | None:
 
 def records_graph(backward: FrameType) -> bool:
     """Whether this call of backward records a graph of its own, for a higher derivative."""
-    names = {reader.recording_argument for reader in READERS}
-    return any(value is True for name, value in frames.variables(backward) if name in names)
+    return any(value is True for name, value in frames.variables(backward) if name in RECORDING_ARGUMENTS)
 
 
 def clock() -> Callable[[], int] | None:

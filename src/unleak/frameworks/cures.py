@@ -15,6 +15,7 @@ class Cure:
     edit: Edit | None = None  # its subject is the owner, unless it has one
 
 
+CURE_MODULES = {"plt": "matplotlib.pyplot"}  # that the edits below may have to import, by their usual aliases
 _RESET = "Call `{}.reset()` once you have read its result, as at the end of each epoch."
 
 CURES = (

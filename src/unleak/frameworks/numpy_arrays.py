@@ -47,6 +47,7 @@ def _objects(array: Any) -> Iterator[object]:
 class NumPy(Reader):
     module = "numpy"
     title = "NumPy"
+    is_plain = True
 
     def shape(self, cls: type) -> Shape | None:
         return Array(cls, self.library.ndarray) if issubclass(cls, self.library.ndarray) else None

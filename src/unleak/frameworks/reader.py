@@ -10,11 +10,16 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from unleak.frameworks.ownership import Ownership
+from unleak.frameworks.trainer import Trainer
+from unleak.frameworks.vocabulary import Vocabulary
 from unleak.heap import passive
 from unleak.heap.authors import Authors
 from unleak.heap.roots import Root
 from unleak.heap.shape import Shape
 from unleak.heap.walk import Heap
+
+Figure = str | float  # a result of the program: text must stay the same after an edit, and a number nearly so
+Note = Callable[[str, Callable[[], Figure]], None]  # takes the kind of result, and a function that computes it
 
 
 class Activity(Enum):
@@ -37,7 +42,11 @@ class Reader:
     companions: tuple[str, ...] = ()  # other packages that count as part of it
     is_lazy = False  # a step can take next to no time or memory, and still leak
     activities: tuple[tuple[str, str, Activity], ...] = ()  # (module, function, what a call to it means)
-    recording_argument = ""  # of its backward, which is true if that is to record a graph itself
+    is_plain = False  # its arrays are ordinary data, and importing it does not make a program a training job
+    vocabulary = Vocabulary()
+    trainer: type[Trainer] | None = None  # for `unleak peak`
+    # For `unleak fix`: given the freshly imported framework, it passes the results of each step to the `Note`.
+    probe: Callable[[Any, Note], None] | None = None
     oldest: tuple[int, ...] = ()  # the version, if unleak cannot read all
     out_of_memory: tuple[str, ...] = ()  # what its errors say when an allocation fails
 

@@ -9,7 +9,7 @@ from types import CodeType, CoroutineType, FunctionType, GeneratorType
 from typing import final
 
 from unleak.findings import Location
-from unleak.frameworks import READERS
+from unleak.frameworks import ACCUMULATING_CALLS, BACKWARD_CALLS, RECORDING_ARGUMENTS
 from unleak.heap import frames
 from unleak.heap.authors import Author
 from unleak.heap.python_shapes import CAPTURED, LOCAL, TEMPORARY
@@ -34,7 +34,7 @@ from unleak.snapshot.statements import (
     quote,
 )
 
-BACKWARD_CALLS = ("backward", "grad")
+__all__ = ["BACKWARD_CALLS"]
 
 
 @final
@@ -99,14 +99,13 @@ class Blamer:
 
     def _recording_backward(self) -> Blame | None:
         """Of several calls, the one that asks for a graph of the gradient."""
-        names = {reader.recording_argument for reader in READERS}
 
         def records(call: ast.Call) -> bool:
-            given = (keyword.value for keyword in call.keywords if keyword.arg in names)
-            return last_name(call.func) == "backward" and any(getattr(value, "value", True) for value in given)
+            given = (keyword.value for keyword in call.keywords if keyword.arg in RECORDING_ARGUMENTS)
+            return last_name(call.func) in ACCUMULATING_CALLS and any(getattr(value, "value", True) for value in given)
 
         runs = [run for run in self.runs if any(map(records, run.statement.calls))]
-        return _latest(runs) or self.for_function("backward")
+        return _latest(runs) or next(filter(None, map(self.for_function, ACCUMULATING_CALLS)), None)
 
     def for_update(self, route: list[Reference]) -> Blame | None:
         """Who gives the array at the end of `route` its new graph at every step."""

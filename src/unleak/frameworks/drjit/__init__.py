@@ -9,6 +9,7 @@ from typing import Any
 
 from unleak.frameworks.drjit.tables import Pending, Recorded, Stored, Tables
 from unleak.frameworks.reader import Reader
+from unleak.frameworks.vocabulary import Vocabulary
 from unleak.heap.shape import STORAGE, Buffer, Edge, Opaque, Role, Shape, Wording
 
 _WORDING = Wording(detach="dr.detach({})", copy="dr.copy({})", graph="AD graph")
@@ -101,6 +102,7 @@ class DrJit(Reader):
     title = "Dr.Jit"
     companions = ("mitsuba",)
     is_lazy = True
+    vocabulary = Vocabulary(_WORDING, modules={"dr": "drjit"})
     out_of_memory = ("out of memory",)
 
     def __init__(self) -> None:

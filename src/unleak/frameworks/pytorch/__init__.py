@@ -13,7 +13,10 @@ from unleak.frameworks.pytorch.modules import Module, ScriptModule
 from unleak.frameworks.pytorch.nodes import Node, SavedTensor, is_node_class
 from unleak.frameworks.pytorch.ownership import GraphOwnership
 from unleak.frameworks.pytorch.pins import pin_deep_graphs
+from unleak.frameworks.pytorch.probes import probe
 from unleak.frameworks.pytorch.tensors import Storage, Tensor
+from unleak.frameworks.pytorch.training import PyTorchTrainer
+from unleak.frameworks.pytorch.vocabulary import VOCABULARY
 from unleak.frameworks.reader import Activity, DeviceUse, Reader
 from unleak.heap.authors import Authors
 from unleak.heap.roots import Root
@@ -29,7 +32,9 @@ class PyTorch(Reader):
         ("torch.autograd", "backward", Activity.BACKWARD),
         ("torch.autograd", "grad", Activity.BACKWARD),
     )
-    recording_argument = "create_graph"
+    vocabulary = VOCABULARY
+    trainer = PyTorchTrainer
+    probe = staticmethod(probe)
     oldest = (2, 5)
     out_of_memory = ("out of memory", "can't allocate memory")
 

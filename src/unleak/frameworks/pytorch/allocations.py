@@ -13,8 +13,8 @@ _MARK_BYTES = 7919
 _LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "9"
 
 
-class AllocationLog:
-    """Of the calling thread, and of those that run its backward. It records from the moment that it is made."""
+class ProfilerLog:
+    """The `AllocationLog` of PyTorch."""
 
     def __init__(self, torch: Any, folder: str) -> None:
         self._profiler, self._autograd = torch._C._profiler, torch._C._autograd

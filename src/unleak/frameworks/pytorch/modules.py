@@ -9,10 +9,15 @@ from unleak.heap.shape import Edge, Shape, named_edges
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
 
 
+def registry(owner: object, name: str) -> list[tuple[str, Any]]:
+    """The items of a dict attribute such as `_modules`, read without running the owner's `__getattr__`."""
+    found = passive.attributes(owner).get(name)
+    return list(dict.items(found)) if issubclass(type(found), dict) else []  # type: ignore[arg-type]
+
+
 class Module(Shape):
     def _members(self, obj: Any) -> dict[str, Any]:
-        registries = [passive.instance_dict(obj).get(name) for name in _REGISTRIES]
-        return {k: v for found in registries if issubclass(type(found), dict) for k, v in list(dict.items(found))}  # type: ignore[arg-type]
+        return {key: value for name in _REGISTRIES for key, value in registry(obj, name)}
 
     def edges(self, obj: Any) -> Iterable[Edge]:
         return [*named_edges(self._members(obj)), *super().edges(obj)]

@@ -10,7 +10,7 @@ from unleak.edits import Action, Edit
 from unleak.findings import Advice
 from unleak.frameworks.pytorch.internals import NodeInternals, Read
 from unleak.frameworks.pytorch.pins import PIN_KEY
-from unleak.frameworks.pytorch.tensors import RELEASING_FUNCTION, WORDING
+from unleak.frameworks.pytorch.vocabulary import RELEASING_FUNCTION, WORDING
 from unleak.frameworks.pytorch.volatile import saved_tensors
 from unleak.heap import passive
 from unleak.heap.shape import Edge, Operation, Role, Shape

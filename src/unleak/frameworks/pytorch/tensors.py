@@ -6,23 +6,9 @@ from typing import Any
 
 from unleak.edits import Action, Edit
 from unleak.findings import Advice
+from unleak.frameworks.pytorch.vocabulary import VOCABULARY, WORDING
 from unleak.frameworks.pytorch.volatile import gradient, graph_node
-from unleak.heap.shape import INTERNAL, STORAGE, Buffer, Edge, Role, Shape, Wording, unnamed_edges
-
-RELEASING_FUNCTION = Edit(Action.RENAME, "unleak.autograd.Function", "torch.autograd.Function")
-WORDING = Wording(
-    clear_gradient="{} = None",
-    release_edits=(RELEASING_FUNCTION,),
-    copy="{}.clone()",
-    is_array="torch.is_tensor({})",
-    no_grad="torch.no_grad()",
-    node="ctx",
-    release="To let backward release `{}`, derive the Function from `unleak.autograd.Function`, "
-    "or use `ctx.save_for_backward(...)`.",
-    track="{}.requires_grad_()",
-    after_cut=" Then drop any `retain_graph=True`. If it is being optimised, call `.requires_grad_()` on it again.",
-    gradient_fix="set the gradients to None between steps, or use `torch.autograd.grad` with `create_graph=True`.",
-)
+from unleak.heap.shape import INTERNAL, STORAGE, Buffer, Edge, Role, Shape, unnamed_edges
 
 # The C++ side of a tensor and of a storage, as the allocator sees it.
 _TENSOR_BYTES = 260
@@ -48,7 +34,7 @@ class Tensor(Shape):
     role = Role.ARRAY
     wording = WORDING
     graph_label = ".grad_fn"
-    gradient_label = ".grad"
+    gradient_label = VOCABULARY.gradient_attribute
 
     def __init__(self, cls: type, torch: Any) -> None:
         super().__init__(cls)
