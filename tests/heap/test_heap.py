@@ -10,7 +10,7 @@ import torch
 
 from unleak.frameworks import Readers
 from unleak.heap import frames, walk
-from unleak.heap.orphans import reachable, strong_components
+from unleak.heap.graph import reachable, strong_components
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.young import Marker
 from unleak.snapshot.contents import site_totals

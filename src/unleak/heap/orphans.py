@@ -1,16 +1,17 @@
 """Sorts out the objects that the program's roots do not reach: cycles, and what something else holds."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import FrameType, MethodType
 
 from unleak.heap.authors import Author
+from unleak.heap.graph import Graph, cyclic_components, reachable, strong_components
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import ITEM, Opaque, Role
 from unleak.heap.sites import Reference
 from unleak.heap.walk import Heap
 
-Graph = dict[int, list[int]]
+__all__ = ["Graph", "Orphans", "cyclic_components", "reachable"]
 
 _OWN_LEVELS = 3  # below an object of unleak's: its namespace, a table such as the meter's readings, and the rows
 
@@ -129,52 +130,3 @@ class Orphans:
     def _collector_sees(self, source: int, target: int) -> bool:
         obj = self._objects[source]
         return self._heap.shape(obj).collector_sees(obj, self._objects[target])
-
-
-def reachable(graph: Graph, starts: set[int], within: set[int]) -> set[int]:
-    found = starts & within
-    pending = list(found)
-    while pending:
-        for target in graph[pending.pop()]:
-            if target in within and target not in found:
-                found.add(target)
-                pending.append(target)
-    return found
-
-
-def cyclic_components(graph: Graph, within: set[int]) -> list[list[int]]:
-    part = {vertex: [target for target in graph[vertex] if target in within] for vertex in within}
-    return [members for members in strong_components(part) if len(members) > 1 or members[0] in part[members[0]]]
-
-
-def strong_components(graph: Graph) -> Iterator[list[int]]:
-    """Tarjan's algorithm without recursion, since a chain of nodes can be very long."""
-    order: dict[int, int] = {}
-    lowest: dict[int, int] = {}  # only for vertices that belong to no component yet
-    open_vertices: list[int] = []
-    for start in graph:
-        if start in order:
-            continue
-        path = [(start, iter(graph[start]), len(open_vertices))]
-        order[start] = lowest[start] = len(order)
-        open_vertices.append(start)
-        while path:
-            vertex, targets, position = path[-1]
-            for target in targets:
-                if target not in order:
-                    path.append((target, iter(graph[target]), len(open_vertices)))
-                    order[target] = lowest[target] = len(order)
-                    open_vertices.append(target)
-                    break
-                if target in lowest:
-                    lowest[vertex] = min(lowest[vertex], order[target])
-            else:
-                path.pop()
-                if lowest[vertex] < order[vertex]:
-                    lowest[path[-1][0]] = min(lowest[path[-1][0]], lowest[vertex])
-                    continue
-                members = open_vertices[position:]
-                del open_vertices[position:]
-                for member in members:
-                    del lowest[member]
-                yield members

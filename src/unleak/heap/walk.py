@@ -107,6 +107,10 @@ class Heap:
                 raise
             return []
 
+    def targets(self, obj: object, *roles: Role) -> list[object]:
+        """The objects that `obj` refers to. With `roles`, only those that have one of them."""
+        return [target for _, target in self.edges(obj) if not roles or self.shape(target).role in roles]
+
     def weight(self, obj: object) -> int:
         """About the bytes that `obj` alone was found to hold."""
         if not is_followed(obj):
