@@ -1,6 +1,7 @@
 """`@pytest.mark.no_leak`, in real pytest runs."""
 
 import re
+import sys
 
 import pytest
 from conftest import TORCH
@@ -68,7 +69,7 @@ def test_the_marker_fails_leaky_tests_only(workspace, options):
     )
     assert re.search(r"test_it.py:18 +history.append\(loss\)", outcome.stdout), outcome.stdout
     assert "local of test_leaky()" in outcome.stdout and "assert 1 == 2" in outcome.stdout, outcome.stdout
-    assert "the marker is written no_leak(*, tolerance=0, steps=50)" in outcome.stdout
+    assert "only these keyword arguments: no_leak(*, tolerance=0, steps=50)" in outcome.stdout
     if options:
         assert re.search(r"test_it.py +\d+ +0 ", outcome.stdout), outcome.stdout
 
@@ -92,6 +93,12 @@ def test_the_marker_on_a_case_with_its_own_event_loop(workspace):
         ("FAILED", "test_leaky"),
     ], outcome.stdout
     assert re.search(r"test_it.py:7 +kept.append", outcome.stdout), outcome.stdout
+
+
+def test_pytest_gives_no_warning_under_unleak_run(workspace):
+    """unleak is imported before pytest, which warns of any plugin whose assertions it can no longer rewrite."""
+    outcome = workspace.run("--", sys.executable, "-m", "pytest", workspace.write("def test_it(): pass", "test_it.py"))
+    assert outcome.status == 0 and "1 passed in" in outcome.stdout, outcome.stdout
 
 
 def test_an_unmarked_test_runs_once_and_loads_nothing_of_the_engine(workspace):

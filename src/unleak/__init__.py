@@ -1,4 +1,8 @@
-"""Finds, frees and prevents memory leaks in programs that use automatic differentiation."""
+"""Finds, fixes and prevents memory leaks in PyTorch, Warp, Dr.Jit and JAX programs.
+
+PYTEST_DONT_REWRITE: `unleak run` imports this package before pytest starts. Without that word here, pytest warns that
+it cannot rewrite the assertions of its plugin.
+"""
 
 import importlib
 
@@ -6,7 +10,7 @@ TYPE_CHECKING = False  # `typing` is slow to load
 
 __all__ = ["assert_no_leak", "check", "collect", "held", "step", "top", "watch", "watch_process", "why", "wrap"]
 
-# Each is imported when it is first used, since every pytest run and every watched program imports this package.
+# Each name is imported on first use, because every pytest run and every watched program imports this package.
 _HOMES = {
     "assert_no_leak": "api.assertions",
     "check": "api.steps",
