@@ -1,4 +1,4 @@
-"""The leaks that a project has accepted, under `[tool.unleak]` in its pyproject.toml."""
+"""Reads the leaks that a project has accepted, from `[tool.unleak]` in its pyproject.toml."""
 
 import tomllib
 from pathlib import Path
@@ -9,7 +9,7 @@ class BadSettings(ValueError):
 
 
 def fingerprints(folder: Path) -> frozenset[str]:
-    """From the nearest file, in `folder` or above it, that has the table."""
+    """The `ignore` list of the nearest pyproject.toml, in `folder` or above it, that has a `[tool.unleak]` table."""
     for path in (parent / "pyproject.toml" for parent in (folder, *folder.parents)):
         try:
             content = path.read_bytes()

@@ -6,17 +6,17 @@ from typing import Any
 import pytest
 
 _SIGNATURE = "no_leak(*, tolerance=0, steps=50)"
-_RUNNER = ("_pytest", "pluggy")  # they keep every log record and warning until the test ends
+_RUNNER = ("_pytest", "pluggy")  # these keep every log record and warning until the test ends
 
 
 def pytest_configure(config: "pytest.Config") -> None:
-    summary = "repeat the test, and fail if it keeps more than `tolerance` bytes each time."
+    summary = "repeat the test `steps` times, and fail if memory grows by more than `tolerance` bytes each time."
     config.addinivalue_line("markers", f"{_SIGNATURE}: {summary}")
 
 
-@pytest.hookimpl(trylast=True)  # no wrapper, which old versions of pluggy spell otherwise
+@pytest.hookimpl(trylast=True)  # not a hook wrapper, because old versions of pluggy declare those differently
 def pytest_runtest_call(item: pytest.Item) -> None:
-    """It follows the ordinary run of the test, which is the warm-up."""
+    """Repeat a marked test. pytest has just run it once, which serves as the warm-up."""
     if (marker := item.get_closest_marker("no_leak")) and (problem := _problem(item, marker.args, marker.kwargs)):
         pytest.fail(problem, pytrace=False)
 
@@ -32,7 +32,7 @@ def _problem(item: pytest.Item, arguments: Sequence[object], options: Mapping[st
     tolerance, count = options.get("tolerance", 0), options.get("steps", steps.STEPS)
     try:
         if arguments or options.keys() - {"tolerance", "steps"}:
-            raise ValueError(f"the marker is written {_SIGNATURE}")
+            raise ValueError(f"the marker takes only these keyword arguments: {_SIGNATURE}")
         assertions.refuse_bad_tolerance(tolerance)
         steps.refuse_bad_arguments(item.runtest, count)
         fingerprints = accepted.fingerprints(item.path.parent)

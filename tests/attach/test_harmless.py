@@ -269,7 +269,7 @@ def test_refusals(start_job, workspace):
         return outcome.stderr
 
     assert "no such process" in refusal(999_999_999)
-    assert "give the number of a process" in refusal("train.py")
+    assert "expected a process id" in refusal("train.py")
     source = "import threading; threading.Thread(target=time.sleep, args=[99], daemon=True).start(); ready()\nwhile goes_on(): pass"
     job = start_job(source, command=("bash", "-c", f'{sys.executable} "$0"; true'))
     python = psutil.Process(job.pid).children()[0]

@@ -110,7 +110,10 @@ def test_cleanup_that_hangs_is_forced_and_the_report_says_so(someone):
             print("still here", flush=True), time.sleep(0.1)
     """
     outcome = hurried(someone, "--steps", "20", someone.workspace.write(source, prelude=STEPS))
-    assert outcome.status == 3 and "Force was needed: it did not end, and got SIGTERM" in outcome.report["ending"]
+    assert (
+        outcome.status == 3
+        and "Force was needed: the program did not exit, so unleak sent SIGTERM" in outcome.report["ending"]
+    )
 
 
 @pytest.mark.parametrize("stop", [*STOPS, ("--seconds", "4")])

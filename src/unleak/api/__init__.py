@@ -1,1 +1,1 @@
-"""The functions that a program calls to be diagnosed, which `unleak` exports."""
+"""The diagnostic functions that a program can call itself. `unleak` exports them."""

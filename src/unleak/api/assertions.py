@@ -1,4 +1,4 @@
-"""Turns a report into the verdict of a test."""
+"""Turns a report into a passed or failed test."""
 
 from collections.abc import Callable, Collection
 from numbers import Real
@@ -10,7 +10,11 @@ from unleak.sizes import size
 
 
 def assert_no_leak(step: Callable[[], object], *, tolerance: float = 0, steps: int = STEPS) -> None:
-    """Fail with the report if calls of `step` keep more than `tolerance` bytes each."""
+    """Call `step` repeatedly, and raise `AssertionError` with the report if memory grows.
+
+    `step` takes no arguments. It is called once as a warm-up, and then `steps` times. The check fails if all findings
+    together keep more than `tolerance` bytes per call, or if the result is inconclusive.
+    """
     __tracebackhide__ = True  # for pytest
     refuse_bad_tolerance(tolerance)
     if message := complaint(check(step, steps=steps), tolerance):
@@ -23,17 +27,17 @@ def refuse_bad_tolerance(tolerance: object) -> None:
 
 
 def complaint(report: ShownReport, tolerance: float, excused: Collection[str] = ()) -> str:
-    """Nothing if the test passes. Plain data that the `excused` libraries store does not count."""
+    """The failure message, or "" if the test passes. Plain data that the `excused` libraries store is ignored."""
     if report.verdict is Verdict.INCONCLUSIVE:
-        return f"it is not known whether this leaks\n{report}"
+        return f"unleak could not tell whether this leaks\n{report}"
     stored = [f for f in report.findings if f.severity is Severity.GROWTH and f.library not in excused]
     growing = [f for f in report.findings if f.severity is Severity.LEAK] + stored
     rate = sum(finding.bytes_per_step for finding in growing)
     if rate <= tolerance:
         return ""
-    beyond = f", and the tolerance is {size(round(tolerance))}" if tolerance else ""
+    beyond = f", above the tolerance of {size(round(tolerance))}" if tolerance else ""
     fingerprints = ", ".join(f'"{finding.fingerprint}"' for finding in growing)
     return (
         f"memory grows by {size(rate)} per step{beyond}\n\n{report}\n\n"
-        f"To accept this, put it into pyproject.toml:\n\n[tool.unleak]\nignore = [{fingerprints}]"
+        f"If that is intended, add this to pyproject.toml:\n\n[tool.unleak]\nignore = [{fingerprints}]"
     )

@@ -24,7 +24,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def _run(shell: Any, cell: str) -> object:
-    """The value of a closing expression, as for any cell."""
+    """Run the cell, and return the value of its last expression so that IPython displays it as usual."""
     from IPython.display import display
 
     source = "\n" + shell.transform_cell(cell)  # so that line numbers count the magic's own line

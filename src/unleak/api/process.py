@@ -1,4 +1,4 @@
-"""`unleak.watch_process`: for a process that no `unleak run` stands above, such as a worker of a Ray cluster."""
+"""`unleak.watch_process`, for a process that was not started under `unleak run`, such as a Ray worker."""
 
 import os
 import sys
@@ -14,9 +14,14 @@ _started: dict[int, Supervised[LoopAgent]] = {}  # by pid
 
 
 def watch_process() -> None:
-    """Watch the rest of this process's life, and keep its report in the folder that UNLEAK_FOLDER names."""
+    """Watch this process for leaks until it exits.
+
+    The report is kept up to date in the folder that the environment variable UNLEAK_FOLDER names. Read it with `unleak
+    report FOLDER`. Raises `ValueError` if that variable is not set. Does nothing if unleak is already watching the
+    process.
+    """
     if not (folder := os.environ.get(_FOLDER)):
-        raise ValueError(f"unleak.watch_process needs the environment variable {_FOLDER}, the folder for its report")
+        raise ValueError(f"unleak.watch_process needs a folder for its report. Set the environment variable {_FOLDER}")
     if LoopAgent.at_work:
         return
     os.makedirs(folder, exist_ok=True)

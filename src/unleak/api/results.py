@@ -1,4 +1,4 @@
-"""Results that print themselves, in a terminal and in a notebook. They are plain data."""
+"""Results that print themselves in a terminal and in a notebook. They hold none of the program's objects."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
@@ -25,6 +25,8 @@ class _Shown:
 
 
 class ShownReport(_Shown, Report):
+    """A report with the fields of the JSON format as attributes. Printing it shows what `unleak run` would."""
+
     @classmethod
     def of(cls, report: Report) -> Self:
         return cls(**{field.name: getattr(report, field.name) for field in fields(report)})
@@ -34,6 +36,8 @@ class ShownReport(_Shown, Report):
 
 
 class Listing(_Shown, tuple[T, ...]):
+    """A tuple of records that prints as a table."""
+
     _render: Callable[[Sequence[T]], "RenderableType"]
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Starts an agent and its supervisor from inside the program, which has to go on if that fails."""
+"""Starts an agent and its supervisor from inside the program. If that fails, the program continues unwatched."""
 
 import os
 import subprocess
@@ -10,8 +10,9 @@ from typing import Generic, TypeVar
 from unleak import frameworks
 from unleak.agent.base import Agent
 from unleak.api.results import ShownReport
-from unleak.findings import Report, Verdict
+from unleak.findings import Report
 from unleak.heap import interpreter
+from unleak.judge.verdict import conclude
 from unleak.process import channel
 from unleak.process.copies import describe_failure
 from unleak.protocol import Ended, Supervise
@@ -45,7 +46,7 @@ class Supervised(Generic[A]):
             raise
 
     def finish(self, error: BaseException | None) -> ShownReport:
-        """`error` is what has ended the steps, if anything."""
+        """Stop watching and return the report. `error` is the exception that ended the loop, if any."""
         try:
             self.agent.finish(error)
             return ShownReport.of(self._report())
@@ -58,7 +59,7 @@ class Supervised(Generic[A]):
             self._stream.send(Ended())
             return self._stream.receive(Report)
         except (EOFError, OSError):
-            return Report(Verdict.INCONCLUSIVE, reason="The process that compares the snapshots ended early.")
+            return conclude(Report(), ["unleak's analysis process died before it could report. Run this again."])
 
     def _end_supervisor(self) -> None:
         self._process.kill()
@@ -70,12 +71,12 @@ class Supervised(Generic[A]):
 def start(
     make_agent: Callable[[int], A], accepted: Collection[str], announces: bool, folder: str = ""
 ) -> Supervised[A] | ShownReport:
-    """`make_agent` is given the descriptor of its socket. A report says why there is no agent."""
+    """Start watching, or return a report that says why that failed. `make_agent` gets its socket's descriptor."""
     if refusal := interpreter.UNSUPPORTED or frameworks.refusal():
-        return ShownReport(Verdict.INCONCLUSIVE, reason=refusal)
+        return ShownReport.of(conclude(Report(), [refusal]))
     try:
         return Supervised(make_agent, Supervise(os.getpid(), frozenset(accepted), announces, folder))
     except Exception as error:
         if frameworks.AUTHORS.program_frames(error):
             raise
-        return ShownReport(Verdict.INCONCLUSIVE, reason=f"unleak could not start watching: {describe_failure(error)}.")
+        return ShownReport.of(conclude(Report(), [f"unleak could not start watching: {describe_failure(error)}."]))

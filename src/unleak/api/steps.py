@@ -1,4 +1,4 @@
-"""Loops whose steps the program marks itself."""
+"""`watch` and `check`, with which a program tells unleak what its steps are."""
 
 import atexit
 import contextlib
@@ -29,7 +29,7 @@ STEPS = 50
 
 
 class Watched(Generic[T]):
-    """What `watch` returns. `report` is that of the latest pass over it."""
+    """The iterable that `watch` returns. After a loop over it has ended, `report` holds that loop's report."""
 
     def __init__(self, iterable: Iterable[T]) -> None:
         self.report: ShownReport | None = None
@@ -41,7 +41,7 @@ class Watched(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         iterator = iter(self._iterable)
-        return iterator if LoopAgent.at_work else self._steps(iterator)  # it finds this loop by itself
+        return iterator if LoopAgent.at_work else self._steps(iterator)  # `unleak run` finds the loop itself
 
     def _steps(self, iterator: Iterator[T]) -> Iterator[T]:
         subjects = [
@@ -60,7 +60,7 @@ class Watched(Generic[T]):
             while True:
                 agent.begin_step(sys._getframe().f_back)
                 try:
-                    yield next(iterator)  # with no name for the item, which would keep it
+                    yield next(iterator)  # a local variable would keep the item alive
                 except StopIteration:
                     return
                 agent.end_step()
@@ -75,20 +75,34 @@ class Watched(Generic[T]):
 
 
 def _list_holders_at_exhaustion() -> None:
-    """An iterator is never told what ended its loop. At exit the error is known, and its frames are still alive."""
-    with contextlib.suppress(Exception):  # the program's own traceback is the one to read
+    """At exit, list what filled the memory if the program ran out of it.
+
+    An iterator is not told which exception ended its loop. At exit the exception is known, and its frames are alive.
+    """
+    with contextlib.suppress(Exception):  # an error here would bury the program's own traceback
         error = vars(sys).get("last_value")
         if error is not None and (holders := questions.holders_at_exhaustion(error)):
             terminal.print_exhaustion(holders, sys.stderr)
 
 
 def watch(iterable: Iterable[T]) -> Watched[T]:
-    """Wrap the iterable of a loop, as with tqdm. The report goes to stderr when the loop ends or fails."""
+    """Watch a loop for leaks by wrapping its iterable, as with tqdm. Each item is one step.
+
+        for batch in unleak.watch(loader):
+            ...
+
+    The report goes to stderr when the loop ends, breaks or raises. A verdict needs at least 12 steps.
+    """
     return Watched(iterable)
 
 
 def check(step: Callable[[], object], *, steps: int = STEPS) -> ShownReport:
-    """Call `step` once to warm it up and then `steps` times, and report on what grows."""
+    """Call `step` repeatedly, and return a report of the memory that grows.
+
+    `step` takes no arguments. It is called once as a warm-up, and then `steps` times, which must be 12 or more. Print
+    the result, or read its `verdict` and `findings`. An exception from `step` is passed on, after anything found so far
+    has been printed to stderr.
+    """
     refuse_bad_arguments(step, steps)
     fingerprints = accepted.fingerprints(Path.cwd())
     step()
@@ -133,7 +147,7 @@ def repeat(
 
 
 def callers_line() -> tuple[str, int]:
-    """The user's line that led here, or else the library's."""
+    """The nearest line of the user's code on the stack, or else the nearest line of a library."""
 
     def rank(frame: FrameType) -> int:
         author = AUTHORS.of_frame(frame)

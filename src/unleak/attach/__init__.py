@@ -1,1 +1,1 @@
-"""`unleak attach`: brings the agent into a job that is running, and takes it out again."""
+"""`unleak attach`: loads the agent into a running job, watches it, and removes the agent again."""

@@ -19,8 +19,8 @@ from unleak.thresholds import attach as thresholds
 
 _POLL_SECONDS = 0.05
 _IN_NATIVE_CODE = (
-    "its main thread stayed in native code for {:.0f} s, and only there can Python be asked. The request has lapsed. "
-    "Try again when that call has returned{}"
+    "its main thread stayed in native code for {:.0f} s, and unleak can attach only while that thread runs Python. "
+    "The job is unaffected. Try again after the native call returns{}"
 )
 
 
@@ -31,7 +31,7 @@ def enter(job: Target, address: str, has_called: Callable[[], bool], is_over: th
     with contextlib.ExitStack() as requests:
         while not (has_called() or is_over.wait(_POLL_SECONDS)) and is_running(job.process):
             if time.monotonic() > max(deadline + thresholds.RETRY_SECONDS / 2, retry_at):
-                hint = "" if gdb.is_installed() else ". To enter a job that is idle, install gdb"
+                hint = "" if gdb.is_installed() else ". If the job is idle, install gdb, which can attach to it"
                 raise Refusal(_IN_NATIVE_CODE.format(thresholds.ENTRY_SECONDS, hint))
             if not retry_at <= time.monotonic() < deadline:
                 continue

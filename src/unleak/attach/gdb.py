@@ -100,7 +100,7 @@ def _run(job: Target, code: str, steps: list[str]) -> None:
         said = os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace").strip().splitlines() or ["nothing"]
     if said[-1] != _DONE:
         errors = [line for line in said if line and not line.startswith("[")]
-        raise Refusal(f"gdb failed, with the words `{errors[-1].removesuffix('.')}`")
+        raise Refusal(f"gdb failed with `{errors[-1].removesuffix('.')}`")
 
 
 def _call(job: Target, name: str, *arguments: str) -> str:
@@ -110,7 +110,7 @@ def _call(job: Target, name: str, *arguments: str) -> str:
 
 def _address(job: Target, name: str) -> int:
     if (address := job.image.address(name)) is None:
-        raise Refusal(job.image.missing or f"its Python does not export {name}. Start it again under `unleak run`")
+        raise Refusal(job.image.missing or f"its Python does not export {name}. Restart it under `unleak run`")
     return address
 
 
@@ -126,17 +126,17 @@ def _nameless_file(content: bytes) -> Iterator[int]:
 def check_installation() -> None:
     """First on a Python of our own. A gdb that does not know all the processor's registers breaks what it calls."""
     if not is_installed():
-        raise Refusal("that takes gdb, which is not installed. Run `apt install gdb`, or `conda install gdb`")
+        raise Refusal("attaching needs gdb, which is not installed. Run `apt install gdb` or `conda install gdb`")
     with subprocess.Popen([sys.executable, "-I", "-S", "-c", _TRIAL], stdout=subprocess.PIPE) as trial:
         try:
             assert trial.stdout
             trial.stdout.readline()
             _queue(target.inspect(psutil.Process(trial.pid)), "__import__('os')._exit(0)")
             if trial.wait(_TEST_SECONDS):
-                raise Refusal("gdb broke it")
+                raise Refusal("the test process crashed")
         except (Refusal, subprocess.TimeoutExpired) as error:
             raise Refusal(
-                f"gdb did not pass a trial on another Python, so the job was not touched: {error}. Newer processors "
+                f"gdb did not work on a test process, so unleak left the job alone: {error}. Recent processors "
                 "need gdb 14 or later, and a container needs `--cap-add SYS_PTRACE`"
             ) from None
         finally:

@@ -31,7 +31,7 @@ from unleak.supervisor.processes import Processes
 
 LOADERS = "{}-loaders"  # from the address at which the agents join
 COLLECT_FIRST, FINISH, LEAVE = "collect first", "finish", "leave"
-STARTING = "its agent did not start in time"  # among the refusals, while it loads
+STARTING = "unleak did not finish loading in it in time"  # a process's refusal for as long as its agent is loading
 _ANSWER_SECONDS = 25.0
 _Package = tuple[str, dict[str, bytes], dict[bytes, dict[str, bytes]]]  # as the loader takes it
 
@@ -115,7 +115,7 @@ class _Host:
                     self._lines[pid] = line.dup()
                     del self._refusals[pid]
                 else:
-                    self._refusals[pid] = reason.strip().removesuffix(".") or "it ended while its agent was loading"
+                    self._refusals[pid] = reason.strip().removesuffix(".") or "it exited while unleak was loading"
 
     def _tell_all(self, tell: Callable[[socket.socket], None]) -> None:
         """And wait for each to answer, or to close its line."""

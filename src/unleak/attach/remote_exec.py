@@ -57,5 +57,5 @@ def request(job: Target, code: str) -> Iterator[None]:
         assert helper.stdout and helper.stderr
         if helper.stdout.read(1) != b"\n":
             said = helper.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise Refusal(f"`sys.remote_exec` failed, with the words `{said}`")
+            raise Refusal(f"`sys.remote_exec` failed with `{said}`")
         yield

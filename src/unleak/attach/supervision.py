@@ -68,5 +68,5 @@ def start(job: Target, accepted: frozenset[str]) -> Supervision:
         supervision.ask()
     except EOFError:
         supervision.close()
-        raise Refusal(f"unleak could not start a process as its user. Attach as {job.process.username()}") from None
+        raise Refusal(f"unleak could not switch to the job's user. Attach as {job.process.username()}") from None
     return supervision

@@ -75,7 +75,7 @@ class Image:
     def _exports(self, mapping: _Mapping) -> dict[str, int]:
         if mapping.path != self._program and mapping.path.endswith(_DELETED):
             name = mapping.path.removesuffix(_DELETED)
-            self.missing = f"{name} was replaced after it started. Only a new run can be watched, by `unleak run`"
+            self.missing = f"{name} was replaced on disk after the job started. Restart the job under `unleak run`"
             return {}
         path = f"{self._folder}/exe" if mapping.path == self._program else f"{self._folder}/root{mapping.path}"
         if (key := (mapping.path, mapping.inode)) not in _offsets:

@@ -46,9 +46,9 @@ def find(pid: int) -> psutil.Process:
     with contextlib.suppress(psutil.NoSuchProcess):
         if is_running(process := psutil.Process(pid)):
             if (owner := int(_status(pid)["Tgid"])) != pid:
-                raise Refusal(f"that is a thread. Attach to its process, {owner}")
+                raise Refusal(f"that is the id of a thread. Attach to its process, {owner}")
             return process
-    raise Refusal("there is no such process. `pgrep -af python` lists the candidates")
+    raise Refusal("there is no such process. `pgrep -af python` lists the running Python processes")
 
 
 def is_running(process: psutil.Process) -> bool:
@@ -63,7 +63,7 @@ def inspect(process: psutil.Process) -> Target:
     except (PermissionError, psutil.AccessDenied):
         raise Refusal(_why_not_permitted(process)) from None
     except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
-        raise NotPython("it has just ended, or is a part of the kernel") from None
+        raise NotPython("it has just exited, or is a kernel thread") from None
 
 
 def command(process: psutil.Process) -> list[str]:
@@ -111,15 +111,15 @@ def _inspect(process: psutil.Process) -> Target:
     if image.address("Py_AddPendingCall") is None:
         raise NotPython(image.missing or f"it is {process.name()}, not Python. {_instead(process)}")
     if not (shares_namespace(pid, "pid") and shares_namespace(pid, "net")):  # the agent calls back, and names pids
-        raise Refusal("it is in another container. Run `unleak attach` in there, as with `docker exec`")
+        raise Refusal("it is in another container. Run `unleak attach` inside it, for example with `docker exec`")
     address = image.address("Py_Version")
     _, _, minor, major = image.read(address, 4) if address else bytes(4)  # reading takes the right to trace it
     if (major, minor) < _OLDEST:
-        raise Refusal("its Python is older than 3.11, which unleak needs. Only a run on a newer one can be watched")
+        raise Refusal("its Python is older than 3.11. To use unleak, restart the job on Python 3.11 or later")
     if int(status["TracerPid"]):
-        raise Refusal(f"process {status['TracerPid']} is tracing it, perhaps a debugger. Detach that first")
+        raise Refusal(f"process {status['TracerPid']} is already tracing it, perhaps a debugger. Detach that first")
     if process.status() == psutil.STATUS_STOPPED:
-        raise Refusal(f"it is stopped. Let it go on first: `kill -CONT {pid}`")
+        raise Refusal(f"it is suspended. Resume it first: `kill -CONT {pid}`")
     return Target(process, process.uids().effective, process.gids().effective, (major, minor), image)
 
 
@@ -128,21 +128,21 @@ def _instead(process: psutil.Process) -> str:
         with contextlib.suppress(OSError, psutil.Error):
             if Image(child.pid).address("Py_AddPendingCall"):
                 return f"It runs Python as process {child.pid}: `unleak attach {child.pid}`"
-    return "For a compiled program, start it again under `unleak native`"
+    return "To watch a compiled program, restart it under `unleak native`"
 
 
 def _why_not_permitted(process: psutil.Process) -> str:
     again = f"`sudo {shlex.join([sys.executable, '-m', 'unleak', 'attach', str(process.pid)])}`"
     if os.geteuid() == 0:
         return (
-            "even root may not trace it here. A container needs `--cap-add SYS_PTRACE`, and "
-            "`kernel.yama.ptrace_scope` must be below 3. Otherwise start the job again under `unleak run`"
+            "even root lacks permission to trace it. A container needs `--cap-add SYS_PTRACE`, and "
+            "`kernel.yama.ptrace_scope` must be below 3. Otherwise, restart the job under `unleak run`"
         )
     if process.uids().effective != os.geteuid():
         return f"it belongs to {process.username()}. Attach as that user, or run {again}"
     scope = _SCOPE.read_text().strip() if _SCOPE.exists() else "0"
-    cause = f"`kernel.yama.ptrace_scope` is {scope}, so you may" if scope != "0" else "you may"
-    return f"{cause} not trace it. Run {again}. A container also needs `--cap-add SYS_PTRACE`"
+    cause = f", because `kernel.yama.ptrace_scope` is {scope}" if scope != "0" else ""
+    return f"you lack permission to trace it{cause}. Run {again}. A container also needs `--cap-add SYS_PTRACE`"
 
 
 def _status(pid: int) -> dict[str, str]:

@@ -23,10 +23,10 @@ Show = Callable[[str, str], None]
 
 _POLL_SECONDS, _SEARCH_SECONDS = 0.2, 1.0
 _ENTRIES_AT_ONCE = 4
-_NOT_ENTERED = "the time was up before unleak had got in"
+_NOT_ENTERED = "the watch ended before unleak could attach"
 _LATE = {
-    True: "The largest holders could not be listed in time.",
-    False: "A collection had not ended when unleak left.",
+    True: "unleak ran out of time before it could list what holds the most memory.",
+    False: "--collect was still freeing memory when unleak detached.",
 }
 
 
@@ -81,8 +81,8 @@ class Visit:
                 self._collect(Request.KEEP_COLLECTING, show)
             refusals, watched = self._refusals(), self._state.watched
             if self._top:
-                show("Leaving.", "")
-                self._state = self._supervision.ask(f"{host.FINISH} {self._seconds_left(thresholds.JUDGING_SECONDS)}")
+                show("Detaching.", "")
+                self._state = self._supervision.ask(f"{host.FINISH} {self._seconds_left(thresholds.ANSWER_SECONDS)}")
                 self._supervision.ask(host.LEAVE)
         except EOFError:  # `unleak run` has ended, with its job
             seconds, refusals, watched = time.monotonic() - started, {}, ()
@@ -110,11 +110,11 @@ class Visit:
 
     def _enter_top(self, top: target.Target) -> None:
         self._enter(top)
-        deadline = time.monotonic() + thresholds.LOADING_SECONDS
+        deadline = time.monotonic() + thresholds.ANSWER_SECONDS
         while top.pid not in self._poll().watched or str(top.pid) in self._state.refusals:
             reason = self._state.refusals.get(str(top.pid), host.STARTING)
             if not target.is_running(top.process):
-                raise Refusal("it has just ended")
+                raise Refusal("it has just exited")
             if reason != host.STARTING or time.monotonic() > deadline:
                 raise Refusal(reason)
 
@@ -143,7 +143,7 @@ class Visit:
     def _watch(self, started: float, seconds: float, show: Show) -> None:
         """Only a leak ends it early. A part of the job that has not run yet may still make `clean` wrong."""
         deadline, next_search = started + seconds, 0.0
-        phase = f"Watching for up to {words.duration(seconds)}. Ctrl-C gives the report sooner."
+        phase = f"Watching for up to {words.duration(seconds)}. Press Ctrl-C to get the report sooner."
         while time.monotonic() < min(deadline, self._hurried_at) and target.is_running(self._process):
             if time.monotonic() >= next_search:
                 self._enter_children()
@@ -159,14 +159,14 @@ class Visit:
         findings = self._state.report.findings if self._state.report else ()
         pids = [wording.pid_of(finding) for finding in findings if finding.severity is not Severity.NOTE]
         pids = pids or sorted(self._state.watched, key=target.resident)[-1:]
-        show("Measuring what has piled up.", "")
-        deadline = time.monotonic() + thresholds.REQUEST_SECONDS
+        show("Measuring what the job holds now.", "")
+        deadline = time.monotonic() + thresholds.ANSWER_SECONDS
         return {
             pid: found for pid in dict.fromkeys(pids) for found in self._request(Request.LIST_HOLDERS, [pid], deadline)
         }
 
     def _collect(self, request: Request, show: Show) -> None:
-        show("Collecting.", "")
+        show("Freeing hidden reference cycles.", "")
         self._collections += self._request(request, self._state.watched, math.inf)
 
     def _request(self, request: Request, pids: Collection[int], deadline: float) -> list[Fulfilled]:

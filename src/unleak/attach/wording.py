@@ -1,4 +1,4 @@
-"""What a report says when unleak has seen only a part of the job's life."""
+"""Adapts a report to `unleak attach`, which has seen only a part of the job's life."""
 
 import math
 import shlex
@@ -6,14 +6,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from unleak.findings import Collected, Finding, Holder, Report, Severity, Verdict
+from unleak.findings import Collected, Finding, Holder, Loop, Report, Severity, Verdict
+from unleak.judge.verdict import conclude
 from unleak.protocol import Fulfilled
 from unleak.report import words
 from unleak.supervisor.job import with_command
 from unleak.thresholds.pacing import FEWEST_STEPS
 
+_NOTHING_SEEN = "unleak saw no step of the job."
+_LARGE_CHILD = "unleak could not attach to a large child process, so it cannot rule out a leak there."
 _MOST_HOLDERS = 6
-_SPARE_STEPS = 2  # the first and the last are seen only in part
+_SPARE_STEPS = 2  # the first and the last step are seen only in part
 
 
 @dataclass(frozen=True)
@@ -22,15 +25,15 @@ class Facts:
     seconds: float
     has_ended: bool
     is_under_run: bool
-    refusals: Mapping[int, str]  # by the pid of a child
-    is_whole: bool  # none of those is large
-    is_changed: Callable[[str], bool]  # a file, since the job started
+    refusals: Mapping[int, str]  # why unleak could not attach to a child, by its pid
+    is_whole: bool  # none of those children is large
+    is_changed: Callable[[str], bool]  # whether a file was edited after the job started
 
 
 def completed(
     report: Report | None, facts: Facts, listed: Mapping[int, Fulfilled], collections: Sequence[Fulfilled]
 ) -> Report:
-    report = _with_verdict(report or Report(Verdict.INCONCLUSIVE), facts)
+    report = _with_verdict(report or Report(), facts)
     findings = tuple(_with_held(f, listed.get(pid_of(f), Fulfilled()).holders) for f in report.findings)
     if report.verdict in (Verdict.CLEAN, Verdict.INCONCLUSIVE):
         report = replace(report, holders_now=next(iter(listed.values()), Fulfilled()).holders[:_MOST_HOLDERS])
@@ -47,7 +50,7 @@ def completed(
 
 
 def pid_of(finding: Finding) -> int:
-    """Of the process whose figures it has."""
+    """The process in which the finding's rate was measured."""
     own = (s.pid for s in finding.shares if (s.name, s.bytes_per_step) == (finding.process, finding.bytes_per_step))
     return next(own, 0)
 
@@ -59,34 +62,44 @@ def progress(report: Report | None, seconds: float) -> str:
 
 
 def _with_verdict(report: Report, facts: Facts) -> Report:
-    """A job that waits, or is in one long step, shows nothing of what its steps keep."""
-    steps = report.loop.steps if report.loop else 0
-    has_failed = report.verdict is Verdict.INCONCLUSIVE and report.limits
+    """Add the doubts that only attaching has. An idle job, or one in a long step, shows nothing of what steps keep."""
+    is_undecided = report.verdict is Verdict.INCONCLUSIVE
+    doubt = (report.reason or _NOTHING_SEEN) if is_undecided else ""
+    has_failed = is_undecided and report.limits
     if report.verdict in (Verdict.LEAK, Verdict.GROWTH) or facts.has_ended or has_failed:
-        return report
-    watched = words.duration(facts.seconds)
-    if report.verdict is Verdict.CLEAN and not facts.is_whole:
-        return replace(report, verdict=Verdict.INCONCLUSIVE, reason="A large process was not seen into, as said below.")
+        return conclude(report, [doubt])
+    if not (is_undecided or facts.is_whole):
+        return conclude(report, [_LARGE_CHILD])
     if report.loop is None:
-        reason = (
-            f"No step ended in {watched}: the job is idle, or its steps are longer. Attach while it works, "
-            f"for the length of {FEWEST_STEPS + _SPARE_STEPS} steps: --seconds N."
+        return conclude(Report(limits=report.limits, processes=report.processes), [_no_step(facts.seconds)])
+    if is_undecided and not facts.is_under_run:
+        doubt = _watch_longer(report.loop, facts.seconds, doubt)
+    return conclude(report, [doubt])
+
+
+def _no_step(seconds: float) -> str:
+    return (
+        f"No step finished in {words.duration(seconds)}: the job is idle, or its steps take longer than that. "
+        f"Attach while it is working, with --seconds long enough for {FEWEST_STEPS + _SPARE_STEPS} steps."
+    )
+
+
+def _watch_longer(loop: Loop, seconds: float, doubt: str) -> str:
+    """Suggest a time that fits enough steps, and is at least twice the time that was not enough."""
+    needed = 10 * math.ceil(seconds * max((FEWEST_STEPS + _SPARE_STEPS) / max(loop.steps, 1), 2) / 10)
+    if loop.steps < FEWEST_STEPS:
+        doubt = (
+            f"Too few steps: `{loop.location.source}` ran {loop.steps} in {words.duration(seconds)}, "
+            f"and unleak needs {FEWEST_STEPS}."
         )
-        return Report(Verdict.INCONCLUSIVE, reason=reason, limits=report.limits, processes=report.processes)
-    if report.verdict is Verdict.CLEAN or facts.is_under_run:
-        return report
-    needed = 10 * math.ceil(facts.seconds * max((FEWEST_STEPS + _SPARE_STEPS) / max(steps, 1), 2) / 10)
-    if steps < FEWEST_STEPS:
-        reason = (
-            f"Too few steps: `{report.loop.location.source}` ran {steps} in {watched}, and it takes {FEWEST_STEPS}."
-        )
-    else:
-        reason = report.reason
-    return replace(report, reason=f"{reason} Watch for longer: --seconds {needed}.")
+    return f"{doubt} Watch for longer: --seconds {needed}."
 
 
 def _with_held(finding: Finding, holders: Sequence[Holder]) -> Finding:
-    """Snapshots leave out what is old and out of the program's reach, so a look at the whole heap comes first."""
+    """Add how much the finding's holder keeps now.
+
+    Snapshots skip old objects that the program cannot reach, so the figure from the walk of the whole heap is better.
+    """
     if finding.severity is Severity.NOTE:
         return finding
     seen = max((held for _, held in (*finding.history[-1:], *finding.timeline[-1:])), default=0)
@@ -108,7 +121,7 @@ def _unwatched(refusals: Mapping[int, str]) -> Iterator[str]:
         pids[reason].append(str(pid))
     for reason, numbers in pids.items():
         noun = "process" if len(numbers) == 1 else "processes"
-        yield f"Only the memory of {noun} {', '.join(numbers)} was read: {reason}."
+        yield f"unleak measured only the total memory of {noun} {', '.join(numbers)}: {reason}."
 
 
 def _changed(report: Report, facts: Facts) -> Iterator[str]:
@@ -117,8 +130,8 @@ def _changed(report: Report, facts: Facts) -> Iterator[str]:
     names = {file.rpartition("/")[2] for file in files if facts.is_changed(file)}
     if names:
         yield (
-            f"{', '.join(sorted(names))} changed after the job started. Line numbers are those of the running version, "
-            "but loops and quoted lines are read from the file, and so may be wrong."
+            f"{', '.join(sorted(names))} changed after the job started. Line numbers refer to the running version, "
+            "but unleak reads loops and quoted lines from the edited file, so those may be wrong."
         )
 
 
@@ -126,8 +139,8 @@ def _ending(report: Report, facts: Facts, is_collecting: bool) -> str:
     watched = words.duration(facts.seconds)
     if facts.has_ended:
         return f"The job ended after unleak had watched it for {watched}."
-    after = "The job goes on, and so does --collect in it." if is_collecting else "The job goes on."
+    after = f"The job is still running{', and --collect keeps freeing its cycles' if is_collecting else ''}."
     if facts.is_under_run:
         return f"This is what `unleak run` has seen of the job so far. {after}"
-    unseen = " What it did not run meanwhile, such as an evaluation, may still leak."
-    return f"unleak watched for {watched}, and has left. {after}{unseen if report.verdict is Verdict.CLEAN else ''}"
+    unseen = " Code that did not run in that time, such as an evaluation, may still leak."
+    return f"unleak watched for {watched} and detached. {after}{unseen if report.verdict is Verdict.CLEAN else ''}"

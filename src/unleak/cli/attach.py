@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from unleak.cli import arguments, outputs
 from unleak.cli.errors import UsageError
 
-SUMMARY = "watch a job that is running now, report what leaks in it, and leave"
+SUMMARY = "find leaks in a Python job that is already running, without restarting it"
 USAGE = "unleak attach [OPTIONS] PID"
 EXAMPLE = "unleak attach --seconds 30 12345"
 
@@ -17,15 +17,21 @@ EXAMPLE = "unleak attach --seconds 30 12345"
 def configure(parser: argparse.ArgumentParser) -> None:
     outputs.add_options(parser)
     parser.add_argument(
-        "--seconds", metavar="N", type=arguments.seconds, default=60, help="watch at most this long (60)"
+        "--seconds", metavar="N", type=arguments.seconds, default=60, help="watch for at most N seconds (default: 60)"
     )
-    parser.add_argument("--collect", action="store_true", help="free hidden cycles, now and for the rest of the job")
-    parser.add_argument("pid", metavar="PID", type=_pid, help="a Python process. Its Python children are watched too")
+    parser.add_argument(
+        "--collect",
+        action="store_true",
+        help="free the reference cycles that gc.collect() misses, now and until the job ends",
+    )
+    parser.add_argument(
+        "pid", metavar="PID", type=_pid, help="the job's process id. Its Python children are watched too"
+    )
 
 
 def execute(options: argparse.Namespace) -> int:
     if sys.platform != "linux":
-        raise UsageError("attaching needs Linux")
+        raise UsageError("`unleak attach` works only on Linux")
     from unleak.attach import target, visit
 
     try:
@@ -45,7 +51,7 @@ def execute(options: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str, str], None]]:
-    """The function takes a phase and its details. A log gets only the phases."""
+    """Yield a function that shows a phase and its details. When stderr is not a terminal, only phases are printed."""
     from unleak.report import terminal
 
     console, phases = terminal.console_on(sys.stderr), set[str]()
@@ -63,5 +69,5 @@ def _progress() -> Iterator[Callable[[str, str], None]]:
 
 def _pid(text: str) -> int:
     if not (text.isascii() and text.isdecimal() and 0 < len(text) < 10 and int(text)):
-        raise argparse.ArgumentTypeError(f"give the number of a process, not {text}")
+        raise argparse.ArgumentTypeError(f"expected a process id, not {text}")
     return int(text)

@@ -11,7 +11,7 @@ _PYTHON_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz", ".zip")
 
 
 def is_command(name: str) -> bool:
-    """After `--`. What Python itself can run is a script, unless it is one that an environment has installed."""
+    """Whether the word after `--` is a command. A file that Python can run is a script, unless it is in a `bin/`."""
     if name.endswith(_PYTHON_SUFFIXES):
         return False
     if not os.path.isfile(name):
@@ -29,13 +29,13 @@ def check_command(name: str) -> None:
         return
     if not os.path.isfile(name):
         raise UsageError(f"cannot run {name}: no such file or command")
-    cause = f"write ./{name}" if os.access(name, os.X_OK) else "it is not executable"
+    cause = f"it is not on PATH. Write ./{name} instead" if os.access(name, os.X_OK) else "it is not executable"
     raise UsageError(f"cannot run {name}: {cause}")
 
 
 def check_script(script: str) -> None:
     if not os.path.exists(script):
-        hint = ". Put `--` before a command" if shutil.which(script) else ""
+        hint = ". Put `--` before a command that is not a Python script" if shutil.which(script) else ""
         raise UsageError(f"cannot run {script}: no such file{hint}")
     if not os.access(script, os.R_OK):
         raise UsageError(f"cannot run {script}: permission denied")
@@ -44,7 +44,7 @@ def check_script(script: str) -> None:
 
 
 def check_module(name: str) -> None:
-    """Finds it without importing its packages, which would run the user's code here."""
+    """Look for the module without importing its packages, which would run the user's code in the supervisor."""
     package, *inner = name.split(".")
     spec = PathFinder.find_spec(package, [os.getcwd()]) or (find_spec(package) if package else None)
     for part in inner:

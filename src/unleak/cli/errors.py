@@ -1,4 +1,4 @@
-"""Wrong usage, which is reported in one line before anything is run."""
+"""Usage errors, which are reported in one line before anything runs."""
 
 import argparse
 import re
@@ -13,7 +13,7 @@ class UsageError(Exception):
 
 
 class Parser(argparse.ArgumentParser):
-    known: Sequence[str] = ()  # the commands and options, of which the nearest is suggested
+    known: Sequence[str] = ()  # commands and options to suggest for a mistyped one
 
     def error(self, message: str) -> NoReturn:
         import difflib

@@ -1,4 +1,4 @@
-"""Writes a report or a patch, and never over a file that is anything else."""
+"""Writes a report or a patch. It overwrites only an empty file, or one that unleak wrote in the same format."""
 
 import itertools
 import os
@@ -47,7 +47,7 @@ PATCH = FileFormat("a patch", _starts_with(rb"--- a/.*\n\+\+\+ b/.*\n@@ [-+, \d]
 
 
 class OutputFile:
-    """The path is tried at once, so that an hour's run is not lost to a typing mistake."""
+    """The path is checked before the job starts, so that a typing mistake does not cost an hour's run."""
 
     def __init__(self, path: Path, file_format: FileFormat) -> None:
         self.path, self._format = path, file_format
@@ -56,18 +56,18 @@ class OutputFile:
                 path.touch()
                 path.unlink(missing_ok=True)  # another rank may be trying the same path
             elif self._is_taken():
-                raise UsageError(f"that would overwrite {path}, which is not {file_format.name} that unleak wrote")
+                raise UsageError(f"that would overwrite {path}, which is not {file_format.name} from unleak")
             elif not path.is_fifo():
                 path.open("a").close()
         except OSError as error:
             raise UsageError(self._cannot_write(error)) from None
 
     def write(self, content: bytes) -> str:
-        """The line that says what went wrong, if anything did."""
+        """Return a line that says what went wrong, or "" on success."""
         try:
             if self._is_taken():
                 spare = self._write_beside(content)
-                return f"unleak: {self.path} was written meanwhile and is left as it is. See {spare} instead\n"
+                return f"unleak: another program wrote {self.path} during the run, so unleak wrote {spare} instead\n"
             with self.path.open("ab" if self._is_standard_stream() else "wb") as file:
                 file.write(content)
         except OSError as error:
@@ -83,7 +83,7 @@ class OutputFile:
         return has_content and not (self._is_standard_stream() or self._format.is_ours(self.path))
 
     def _is_standard_stream(self) -> bool:
-        """As /dev/stdout is. Where the shell has sent that to a log, the log keeps what it has."""
+        """Whether the path is our stdout or stderr. If the shell redirected that to a log, the log is appended to."""
         streams = (os.fstat(stream.fileno()) for stream in (sys.__stdout__, sys.__stderr__) if stream)
         return self.path.exists() and any(os.path.samestat(self.path.stat(), stream) for stream in streams)
 

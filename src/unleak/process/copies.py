@@ -16,7 +16,7 @@ from unleak.protocol import Failure, Reply
 
 T = TypeVar("T")
 
-LOST = "the copy of the process hung or died"
+LOST = "the snapshot (a forked copy of the process) hung or died"
 _POLL_MILLISECONDS = 300
 _DEADLINE_SECONDS = 120.0
 _TRIES = 3

@@ -14,7 +14,7 @@ from unleak.process.room import Room
 from unleak.process.with_gil import read_counters
 from unleak.protocol import ALLOCATED, RESIDENT
 
-NO_EXACT_METER = "this allocator does not tell how much memory is in use"
+NO_EXACT_METER = "this allocator does not report how much memory is in use"
 _BLOCK_BYTES = 48  # about the mean
 # Mappings that are memory, and not a file on a disk or a device's window.
 _SHARED = re.compile(

@@ -189,7 +189,7 @@ class Session:
 
         def announce(address: str) -> None:
             if not self._is_repeat:
-                say(f"The job is isolated, and cannot reach {address}. If it must, add --allow-network.")
+                say(f"The job is isolated, so it cannot reach {address}. If it needs to, add --allow-network.")
 
         self._isolation = Isolation(self._reach is Reach.NETWORK, announce)
         self._resources.callback(self._isolation.scratch.remove)

@@ -15,7 +15,8 @@ from unleak.thresholds import stopping as thresholds
 
 _FORCES = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)  # the first still lets `finally` blocks run
 _POLL_SECONDS, _LOOK_SECONDS = 0.02, 0.5
-_WAITING = "The program is still writing, so unleak waits for it."
+_FORCED = "Force was needed: the program did not exit, so unleak sent {}. Its cleanup may be incomplete."
+_WAITING = "The program is still writing files, so unleak is waiting for it to finish."
 
 
 class JobStop:
@@ -53,7 +54,7 @@ class JobStop:
         for number in forces:
             if self._ends_by_itself(deadline):
                 return
-            self.force = f"Force was needed: it did not end, and got {number.name}. Its cleanup may be incomplete."
+            self.force = _FORCED.format(number.name)
             self._send(number)
 
     def _ends_by_itself(self, deadline: float) -> bool:

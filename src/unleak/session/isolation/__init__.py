@@ -40,11 +40,11 @@ class Isolation:
     def __init__(self, allows_network: bool, announce: Callable[[str], None]) -> None:
         """`announce` gets the first address that is refused, at once, since a job may then wait for ever."""
         if sys.platform != "linux" or not syscalls.IS_SUPPORTED:
-            raise NotIsolated("that takes Linux on x86-64 or 64-bit Arm")
+            raise NotIsolated("isolation needs Linux on x86-64 or 64-bit Arm")
         try:
             self.scratch = Scratch()
         except OSError as error:
-            raise NotIsolated(f"no folder for its writes could be made ({error.strerror}; set TMPDIR)") from None
+            raise NotIsolated(f"unleak could not make a temporary folder ({error.strerror}; set TMPDIR)") from None
         # Bytecode would be thrown away anyway, and writing it would make the job's imports slow. See `tracer`.
         self.variables = {"PYTHONDONTWRITEBYTECODE": "1"} | ({} if allows_network else services.OFFLINE_SWITCHES)
         self._allows_network, self._announce = allows_network, announce
@@ -65,12 +65,12 @@ class Isolation:
         header = ctypes.create_string_buffer(syscalls.filter_header(code, ctypes.addressof(program)))
         arguments = map(ctypes.c_long, (syscalls.NUMBERS["seccomp"], syscalls.ADD_FILTER, 0))
         if _prctl(_SET_NO_NEW_PRIVILEGES, 1) or _libc.syscall(*arguments, header):
-            raise NotIsolated(f"this system does not let unleak filter its calls (seccomp: {last_error().strerror})")
+            raise NotIsolated(f"this system does not let unleak filter system calls (seccomp: {last_error().strerror})")
         try:
             landlock.restrict(self.scratch.roots)
             self._try_a_change()
         except OSError as error:
-            raise NotIsolated(f"a trial write did not go to its scratch folder ({error.strerror})") from None
+            raise NotIsolated(f"a test write was not redirected to the temporary folder ({error.strerror})") from None
 
     def finish(self) -> Withheld:
         """Ends whatever is left of the job, which cannot go on without its tracer."""
@@ -81,7 +81,7 @@ class Isolation:
                 while not isinstance(message := self._stream.receive(object), Withheld):
                     pass
             except (EOFError, OSError):
-                message = Withheld(notes=("unleak's tracer died, and the job with it.",))
+                message = Withheld(notes=("The process that isolates the job died, so the job was killed.",))
         os.waitpid(self._tracer, 0)
         return message
 

@@ -44,8 +44,8 @@ def _copy_content(source: bytes, copy: int, status: os.stat_result, note: Callab
         disk, needed = os.fstatvfs(copy), status.st_blocks * _BLOCK_BYTES
         if 2 * needed > disk.f_bavail * disk.f_frsize:  # other jobs need that disk too
             note(
-                f"The job opened {os.fsdecode(source)} for writing, and there is no room for a copy of its "
-                f"{size(needed)}. Open it read-only, or set TMPDIR to a larger disk."
+                f"The job opened {os.fsdecode(source)} ({size(needed)}) for writing. Isolation has to copy the file "
+                "first, and the disk has no room for that. Open it read-only, or set TMPDIR to a larger disk."
             )
             raise failure(errno.ENOSPC)
         os.ftruncate(copy, status.st_size)

@@ -121,7 +121,7 @@ class Network:
                 return plain if address.is_unspecified else address
             is_taken |= owner not in self._types
         if port == _DNS_PORT:
-            self._refused("a name server")
+            self._refused("a DNS server")
         elif is_taken or not is_local:  # otherwise nothing listens there yet, as when a rank is early
             self._refused(f"{plain}, port {port}")
         raise failure(errno.ECONNREFUSED if is_local else errno.ENETUNREACH)

@@ -135,7 +135,7 @@ class JobTracer:
         except OSError as error:
             replacement = answer(-(error.errno or errno.EIO))
         except Exception as error:
-            self._note(f"The job's `{call.name}` failed for an error of unleak's own: {describe_failure(error)}.")
+            self._note(f"A bug in unleak made the job's `{call.name}` system call fail: {describe_failure(error)}.")
             replacement = answer(-errno.EIO)
         if replacement:
             self._replace(call, replacement)
@@ -152,7 +152,7 @@ class JobTracer:
         def finish(result: int) -> None:
             call.thread.has_lookup_filter = True
             if result:
-                self._note(f"A process of the job could not be isolated, and was ended: {os.strerror(-result)}.")
+                self._note(f"A process of the job could not be isolated, so unleak killed it: {os.strerror(-result)}.")
                 os.kill(call.thread.id, signal.SIGKILL)
 
         if buffer := self._take_buffer(call):
