@@ -1,4 +1,3 @@
-import glob
 import json
 import os
 import signal
@@ -9,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from support import packages
+from support.packages import needs
+from support.warm import WarmStarter
 
 UNLEAK = [sys.executable, "-m", "unleak"]
 
@@ -18,10 +20,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("GITHUB_ACTIONS", None)  # or the leaks of the tests would be annotated
 
 # Dr.Jit aborts the process with LLVM 15 or 16, which it would find first.
-LLVM = os.environ.get("DRJIT_LIBLLVM_PATH") or next(iter(glob.glob("/usr/lib/*/libLLVM-19.so")), "")
+LLVM = os.environ.get("DRJIT_LIBLLVM_PATH") or packages.find("libllvm19")
 if LLVM:
     os.environ["DRJIT_LIBLLVM_PATH"] = LLVM
-needs_llvm = pytest.mark.skipif(not LLVM, reason="needs the system package libllvm19")
+needs_llvm = needs("libllvm19")
+
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k not in ("PYTHONUNBUFFERED", "FORCE_COLOR")} | {"COLUMNS": "80"}
+_WARM = WarmStarter(ENVIRONMENT)
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
 
@@ -49,6 +54,17 @@ def wait_for_snapshots():
 HAS_MONITORING = sys.version_info >= (3, 12)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*packages): skip unless these system packages are installed")
+    config.addinivalue_line("markers", "cold: start each program as a new Python, because starting is what is tested")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        packages.require(*mark.args)
+
+
 @dataclass
 class Outcome:
     status: int
@@ -73,12 +89,15 @@ class Outcome:
 
 
 class Workspace:
-    """A folder in which to run programs, plainly or under `unleak run`."""
+    """A folder in which to run programs, plainly or under `unleak run`.
 
-    def __init__(self, folder: Path):
+    Unless it `is_cold`, a program that imports a framework is forked from a process that has (see `support/warm.py`).
+    """
+
+    def __init__(self, folder: Path, is_cold=False):
         self.folder = folder
-        self.environment = {k: v for k, v in os.environ.items() if k not in ("PYTHONUNBUFFERED", "FORCE_COLOR")}
-        self.environment["COLUMNS"] = "80"
+        self.is_cold = is_cold or bool(os.environ.get("COLD_STARTS"))
+        self.environment = dict(ENVIRONMENT)
 
     def write(self, source, name="program.py", prelude=""):
         path = self.folder / name
@@ -92,8 +111,9 @@ class Workspace:
         self.environment["PYTHONPATH"] = str(self.folder / "site-packages")
 
     def start(self, *command, **options):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(command, cwd=self.folder, env=self.environment, text=True, **(pipes | options))
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        forked = None if self.is_cold else _WARM.start(command, self.folder, self.environment, options)
+        return forked or subprocess.Popen(command, cwd=self.folder, env=self.environment, text=True, **options)
 
     def finish(self, process, stdin=""):
         try:
@@ -125,8 +145,8 @@ class Workspace:
 
 
 @pytest.fixture
-def workspace(tmp_path):
-    return Workspace(tmp_path)
+def workspace(tmp_path, request):
+    return Workspace(tmp_path, is_cold=bool(request.node.get_closest_marker("cold")))
 
 
 @pytest.fixture(params=["as it is", "ordinary, without namespaces"])
