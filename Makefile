@@ -4,9 +4,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 DEMO := $(VENV)-demo
 # All that starts no program, and then one whole run of each way in.
-QUICK := $(addprefix tests/judge/test_,replay.py shapes.py children.py) tests/heap tests/journal tests/report tests/test_layout.py tests/test_series.py \
+QUICK := $(addprefix tests/judge/test_,replay.py shapes.py children.py coverage.py merging.py) tests/heap tests/journal tests/report tests/test_layout.py tests/test_series.py \
 	$(addprefix tests/agent/test_,hooks.py pacer.py windows.py) tests/snapshot/test_blame.py \
-	$(addprefix tests/supervisor/test_,backlog.py listener.py) tests/native/test_analysis.py tests/bridge/test_types.py \
+	tests/supervisor/test_backlog.py tests/native/test_analysis.py tests/bridge/test_types.py \
 	tests/fix/test_rewriting.py tests/test_docs.py
 
 .PHONY: demo test test-quick test-newest test-gpu test-old lint benchmark

@@ -146,6 +146,11 @@ class Status:
     has_long_step: bool = False  # as an attached agent left, a busy thread had ended too few
     lacks_snapshots: bool = False  # an attached agent has had to leave out some that were needed
 
+    @property
+    def has_finished(self) -> bool:
+        """Whether the process has run to its end, as far as its agent could tell."""
+        return self.ended_at < math.inf
+
 
 @dataclass(frozen=True)
 class Counted:
@@ -230,6 +235,10 @@ class Summary:
     is_walked: bool = True  # or else it has only the meters
     skips: SkipCounts = field(default_factory=dict)
     uncounted: int | None = None  # all memory in use, on any device, beyond the sites
+
+    @property
+    def walked_bytes(self) -> int:
+        return sum(site.total for site in self.sites.values() if site.parent is None)
 
 
 class Gain(NamedTuple):

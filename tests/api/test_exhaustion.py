@@ -7,7 +7,7 @@ import torch
 from conftest import TORCH
 from support.reports import FINDING
 
-from unleak.judge.assessment import steps_left
+from unleak.judge.time_left import steps_left
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -1,17 +1,19 @@
-"""Summaries that real programs' snapshots sent. To record them again: python tests/judge/recordings.py"""
+"""The event logs of real programs. To record them again: python tests/judge/recordings.py [NAME...]"""
 
+import functools
 import gzip
-import json
-import os
+import re
+import subprocess
+import sys
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
+from typing import get_args
 
-from unleak.findings import Location
-from unleak.heap.shape import Role
-from unleak.protocol import LoopState, Moment, Summary, Totals, Witness
+from unleak import event_log
+from unleak.judge.events import Event
+from unleak.protocol import Summary
 
-FILE = Path(__file__).with_name("recordings.json.gz")
+FOLDER = Path(__file__).with_name("logs")
 _START = """\
 import collections, torch
 model, kept, latest, total = torch.nn.Linear(256, 8), [], collections.deque(maxlen=6), 0
@@ -36,40 +38,28 @@ PROGRAMS = {
 }
 
 
-def load():
-    return {name: list(map(_summary, found)) for name, found in json.loads(gzip.decompress(FILE.read_bytes())).items()}
+def path(name):
+    return FOLDER / f"{name.replace(' ', '-')}.log.gz"
 
 
-def _summary(saved):
-    moment = saved["moment"]
-    loops = {int(k): LoopState(**(v | {"location": Location(**v["location"])})) for k, v in moment["loops"].items()}
-    sites = {int(key): _totals(Totals(*site)) for key, site in saved["sites"].items()}
-    return Summary(Moment(**(moment | {"loops": loops})), sites, saved["unexplained"])
+@functools.cache
+def events(name):
+    return list(event_log.read(path(name), get_args(Event)))
 
 
-def _totals(site):
-    return site._replace(role=Role[site.role], witnesses=tuple(Witness(Role[r], n) for r, n in site.witnesses))
+def summaries(name):
+    return [event for _, event in events(name) if isinstance(event, Summary)]
 
 
-def _record():
-    from unleak.cli.main import main
-    from unleak.judge.assessment import Assessment
-
-    add, recorded = Assessment.add, {}
-
-    def add_and_record(assessment, summary):
-        recorded.setdefault(name, []).append(asdict(summary) | {"limits": []})
-        return add(assessment, summary)
-
-    Assessment.add = add_and_record
+def _record(name):
     with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        for name in PROGRAMS:
-            Path("train.py").write_text(_START + PROGRAMS[name] + "\n")
-            main(["run", "train.py"])
-    text = json.dumps(recorded, default=lambda role: role.name).replace(folder + os.sep, "")
-    FILE.write_bytes(gzip.compress(text.encode(), mtime=0))
+        Path(folder, "train.py").write_text(_START + PROGRAMS[name] + "\n")
+        subprocess.run([sys.executable, "-m", "unleak", "run", "--log", "log", "train.py"], cwd=folder)
+        text = gzip.decompress(Path(folder, "log").read_bytes()).decode()
+    text = re.sub(r'"host":"[^"]*"', '"host":"node"', text.replace(f"{folder}/", "").replace(sys.prefix, ".venv"))
+    path(name).write_bytes(gzip.compress(text.encode(), mtime=0))
 
 
 if __name__ == "__main__":
-    _record()
+    for program in sys.argv[1:] or PROGRAMS:
+        _record(program)

@@ -6,11 +6,12 @@ import pytest
 from judge import recordings
 
 from unleak.findings import Finding, Kind, Location, Severity
-from unleak.judge.assessment import Assessment
+from unleak.judge.events import Criteria, Diagnosed, Outcome, ProcessStarted, ProofsMade, SnapshotEnded
 from unleak.judge.growth import find_growth
+from unleak.judge.process import ProcessJudge
 from unleak.protocol import Draft, Proof, Used
 
-RECORDED = recordings.load()
+RECORDED = {name: recordings.summaries(name) for name in recordings.PROGRAMS}
 INPUT_BYTES = 100 * 256 * 4  # which each step's graph saves
 DRAFT = Draft(Finding(Severity.LEAK, Kind.KEPT_GRAPH, "keeps.", "Fix.", Location("train.py", 5, "kept.append(loss)")))
 
@@ -18,21 +19,16 @@ DRAFT = Draft(Finding(Severity.LEAK, Kind.KEPT_GRAPH, "keeps.", "Fix.", Location
 def replay(summaries, draft=DRAFT, accepted=(), freed_share=1.0):
     """As the supervisor would, with a snapshot that gives `draft` for all that is large. Also the steps at which a
     leak was announced."""
-    assessment, announced = Assessment(accepted), []
+    judge, announced = ProcessJudge(ProcessStarted(1, "node", Criteria(frozenset(accepted)))), []
     for summary in summaries:
-        moment = summary.moment
-        for growth in assessment.add(summary):
-            if draft and growth.trend.rate > 1_000:
-                assessment.explained(moment, growth, draft)
-        for growth in assessment.to_prove(moment):
-            held = growth.history[-1][1]
-            assessment.proved(moment, growth, Proof("Emptying `kept`", round(freed_share * held), held))
-        announced += [moment.loops[moment.pacer].iterations for _ in assessment.newly_certain()]
-    return assessment, announced
-
-
-def test_the_recordings_are_of_these_programs():
-    assert RECORDED.keys() == recordings.PROGRAMS.keys()
+        judge.take(summary)
+        large = [growth for growth in judge.to_explain if draft and growth.trend.rate > 1_000]
+        judge.take(Diagnosed({growth.key: draft(growth) if callable(draft) else draft for growth in large}))
+        held = {growth.key: growth.history[-1][1] for growth in judge.to_prove}
+        judge.take(ProofsMade({k: Proof("Emptying `kept`", round(freed_share * n), n) for k, n in held.items()}))
+        judge.take(SnapshotEnded(Outcome.JUDGED))
+        announced += [summary.moment.loops[summary.moment.pacer].iterations for _ in judge.to_announce]
+    return judge, announced
 
 
 @pytest.mark.parametrize(
@@ -42,81 +38,81 @@ def test_the_recordings_are_of_these_programs():
 def test_a_leak_has_its_place_its_loop_and_its_rate(name, label, line):
     summaries = RECORDED[name]
     assert summaries[-1].sites[find_growth(summaries)[0].key].label == label
-    report = replay(summaries)[0].report([])
+    report = replay(summaries)[0].report(True)
     assert (report.verdict, report.loop.location.line, len(report.findings)) == ("leak", line, 1)
     assert report.bytes_per_step == pytest.approx(INPUT_BYTES, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["kept number", "bounded buffer", "sawtooth", "one jump", "larger graphs"])
 def test_a_healthy_twin_is_clean_and_never_announced(name):
-    assessment, announced = replay(RECORDED[name])
-    assert (assessment.report([]).verdict, announced) == ("clean", [])
+    judge, announced = replay(RECORDED[name])
+    assert (judge.report(True).verdict, announced) == ("clean", [])
 
 
 def test_three_snapshots_give_no_verdict_and_four_do():
-    assert replay(RECORDED["kept graph"][:3])[0].report([]) is None
-    assert replay(RECORDED["kept graph"][:4])[0].report([]).verdict == "leak"
+    assert not replay(RECORDED["kept graph"][:3])[0].has_steps
+    assert replay(RECORDED["kept graph"][:4])[0].report(True).verdict == "leak"
 
 
 @pytest.mark.parametrize(("free", "step"), [(10**10, 46), (20 * INPUT_BYTES, 11)])
 def test_a_leak_is_announced_once_and_sooner_if_memory_is_short(free, step):
     summaries = [replace(s, moment=replace(s.moment, free_memory={"cpu": free})) for s in RECORDED["kept graph"]]
-    assessment, announced = replay(summaries)
+    judge, announced = replay(summaries)
     assert announced == [step]
-    assert assessment.report([]).steps_left == pytest.approx(free / INPUT_BYTES, rel=0.1)
+    assert judge.report(True).steps_left == pytest.approx(free / INPUT_BYTES, rel=0.1)
 
 
 def test_growth_that_no_snapshot_explained_is_owned_up_to():
-    report = replay(RECORDED["kept graph"], draft=None)[0].report([])
+    report = replay(RECORDED["kept graph"], draft=None)[0].report(True)
     assert report.verdict == "inconclusive" and "should have explained it failed" in report.reason
 
 
 def test_a_sawtooth_with_drift_leaks_at_its_drift():
-    report = replay(RECORDED["trimmed by less"])[0].report([])
+    report = replay(RECORDED["trimmed by less"])[0].report(True)
     assert report.verdict == "leak" and report.bytes_per_step == pytest.approx(0.3 * INPUT_BYTES, rel=0.3)
 
 
 def test_four_passes_of_an_outer_loop_give_its_rate():
-    (finding,) = replay(RECORDED["four epochs"])[0].report([]).findings
+    (finding,) = replay(RECORDED["four epochs"])[0].report(True).findings
     assert (finding.loop.location.source, finding.loop.steps) == ("for epoch in range(4):", 4)
     assert finding.interval[0] <= finding.bytes_per_step == pytest.approx(INPUT_BYTES, rel=0.1)
 
 
 @pytest.mark.parametrize(("name", "advice"), [("three epochs", "for 5 steps"), ("starts at the end", "steps or more")])
 def test_what_is_undecided_is_named_and_asks_for_more_snapshots(name, advice):
-    assessment, announced = replay(RECORDED[name])
-    report = assessment.report([])
-    assert (report.verdict, announced, assessment.is_undecided) == ("inconclusive", [], True)
+    judge, announced = replay(RECORDED[name])
+    report = judge.report(True)
+    assert (report.verdict, announced, judge.assessment.is_undecided) == ("inconclusive", [], True)
     assert report.reason.startswith("`kept` gained") and advice in report.reason
 
 
 def test_a_clean_verdict_has_its_evidence():
-    (watched,) = replay(RECORDED["kept number"])[0].report([]).watched
+    (watched,) = replay(RECORDED["kept number"])[0].report(True).watched
     assert watched.loop.steps == watched.history[-1][0] == 70 and watched.bytes_per_step <= watched.bound < 1_000
 
 
 @pytest.mark.parametrize(("share", "verdict"), [(1.0, "clean"), (0.3, "leak")])
 def test_graphs_that_one_backward_uses_are_needed(share, verdict):
-    assessment, _ = replay(RECORDED["growing graph"])
+    judge, _ = replay(RECORDED["growing graph"])
     witnesses = find_growth(RECORDED["growing graph"])[0].witnesses
-    assessment.saw_backward(Used(frozenset(witnesses[: int(share * len(witnesses))])))
-    assert assessment.report([]).verdict == verdict
+    judge.take(Used(frozenset(witnesses[: int(share * len(witnesses))])))
+    assert judge.report(True).verdict == verdict
 
 
 def test_an_accepted_leak_is_a_note():
-    (finding,) = replay(RECORDED["kept graph"])[0].report([]).findings
-    report = replay(RECORDED["kept graph"], accepted=[finding.fingerprint])[0].report([])
+    (finding,) = replay(RECORDED["kept graph"])[0].report(True).findings
+    report = replay(RECORDED["kept graph"], accepted=[finding.fingerprint])[0].report(True)
     assert (report.verdict, report.findings[0].severity) == ("clean", "note")
 
 
 @pytest.mark.parametrize(("room", "verdict"), [(200, "clean"), (5_000, "leak")])
 def test_a_bounded_holder_leaks_only_if_its_bound_is_large(room, verdict):
-    assert replay(RECORDED["kept graph"], replace(DRAFT, room=room))[0].report([]).verdict == verdict
+    assert replay(RECORDED["kept graph"], replace(DRAFT, room=room))[0].report(True).verdict == verdict
 
 
 @pytest.mark.parametrize("share", [1.0, 0.1])
 def test_a_proof_that_frees_little_says_so(share):
-    (finding,) = replay(RECORDED["kept graph"], freed_share=share)[0].report([]).findings
+    (finding,) = replay(RECORDED["kept graph"], freed_share=share)[0].report(True).findings
     assert ("cannot see holds the rest" in finding.proof) == (share < 1) and finding.proved_bytes > 0
 
 
@@ -126,7 +122,7 @@ def test_a_small_leak_in_another_loop_matters_only_if_that_does_the_work_however
         return [replace(s, moment=replace(s.moment, nest=nest, work=work, seconds=seconds)) for s in RECORDED[name]]
 
     summaries = in_nest("kept graph", 1, work, 0.9)[:4] + in_nest("kept number", 2, 2, 1.0)
-    assert replay(summaries)[0].report([]).verdict == verdict
+    assert replay(summaries)[0].report(True).verdict == verdict
 
 
 @pytest.mark.parametrize("is_freed", [False, True])
@@ -182,9 +178,6 @@ def test_a_pile_that_only_now_becomes_resident_is_no_second_leak(start, count):
         }
         return replace(summary, sites=sites, unexplained={"resident": start + 20_000_000 * step})
 
-    assessment = Assessment(())
-    for summary in map(with_pile, RECORDED["kept graph"]):
-        for growth in assessment.add(summary):
-            native = Draft(Finding(Severity.LEAK, Kind.NATIVE_GROWTH, "Native.", "Fix."))
-            assessment.explained(summary.moment, growth, DRAFT if growth.key else native)
-    assert len(assessment.report(()).findings) == count
+    native = Draft(Finding(Severity.LEAK, Kind.NATIVE_GROWTH, "Native.", "Fix."))
+    judge, _ = replay(map(with_pile, RECORDED["kept graph"]), lambda growth: DRAFT if growth.key else native)
+    assert len(judge.report(True).findings) == count

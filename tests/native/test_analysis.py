@@ -19,6 +19,7 @@ from unleak.findings import Finding, Frame, Kind, Location, Report, Severity, Ve
 from unleak.native import CannotRecord, recording, symbols, trends
 from unleak.native.assessment import RunFacts, assess
 from unleak.native.modules import Modules
+from unleak.plain_data import InvalidData
 from unleak.report import saved
 from unleak.report.html import page
 from unleak.report.terminal import print_reports
@@ -340,5 +341,5 @@ def test_a_saved_native_report_comes_back_whole(tmp_path):
     path.write_text(json.dumps(json.loads(LEAKING.to_json()) | {"seconds": 2}))
     assert saved.load(path).seconds == 2
     path.write_text(replace(LEAKING, seconds=math.nan).to_json())
-    with pytest.raises(saved.UnreadableReport, match="seconds is out of range"):
+    with pytest.raises(InvalidData, match="seconds is out of range"):
         saved.load(path)

@@ -22,7 +22,7 @@ import psutil
 
 import unleak
 from unleak.attach.target import Target
-from unleak.judge.assessment import Assessment
+from unleak.judge.events import Criteria
 from unleak.process import channel, fork
 from unleak.protocol import Settings
 from unleak.supervisor import inquiries
@@ -76,7 +76,7 @@ class _Host:
         self._refusals: dict[int, str] = {}
         self._collects_first = False
         self._lock = threading.Lock()
-        self._processes = Processes(top, lambda: Assessment(accepted), lambda *_: None, is_live=True)
+        self._processes = Processes(top, Criteria(accepted), lambda *_: None, is_live=True)
         self._processes.accept(channel.listen(address))
         entrance = channel.listen(LOADERS.format(address))
         threading.Thread(target=channel.accept_each, args=[entrance, self._load], daemon=True).start()

@@ -13,8 +13,8 @@ import psutil
 from unleak.agent import variables
 from unleak.attach import host
 from unleak.attach.target import Refusal, Target
+from unleak.plain_data import from_plain
 from unleak.process import channel
-from unleak.report import saved
 from unleak.supervisor import inquiries
 from unleak.supervisor.children import descendants
 from unleak.supervisor.inquiries import JobState
@@ -34,7 +34,7 @@ class Supervision:
         with self._lock, contextlib.suppress(OSError):
             self._connection.sendall(f"{line}\n".encode())
             if answer := self._lines.readline():
-                state: JobState = saved.convert(json.loads(answer), JobState, "")
+                state: JobState = from_plain(json.loads(answer), JobState)
                 return state
         raise EOFError
 

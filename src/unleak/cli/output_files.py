@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from unleak.cli.errors import UsageError
+from unleak.plain_data import InvalidData
 
 _HEAD_BYTES = 1 << 14  # enough for a page's title, or a diff's two paths and its first hunk's header
 
@@ -26,7 +27,7 @@ def _is_saved_report(path: Path) -> bool:
 
     try:
         saved.load(str(path), with_peak=PeakReport)
-    except saved.UnreadableReport:
+    except InvalidData:
         return False
     return True
 

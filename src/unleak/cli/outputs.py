@@ -2,17 +2,21 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from unleak.cli.errors import UsageError
-from unleak.cli.output_files import HTML, JSON, OutputFile
+from unleak.cli.output_files import HTML, JSON, FileFormat, OutputFile
+from unleak.event_log import EventLog, command_of
 from unleak.findings import Report, Verdict
 
 LEAK_STATUS = 3
 UNWRITTEN_STATUS = 2
+
+_LOG = FileFormat("an event log", lambda path: command_of(path) is not None)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -30,22 +34,32 @@ def add_html(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="PATH", type=Path, help="also write the report as one HTML page")
 
 
+def add_log(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--log", metavar="PATH", type=Path, help="save the event log, to send with a bug report")
+
+
 def add_strict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="exit with 3 for growth and inconclusive too")
 
 
 class Outputs:
     def __init__(self, options: argparse.Namespace) -> None:
-        self._json = OutputFile(_with_rank(options.json), JSON) if options.json else None
-        self._html = OutputFile(_with_rank(options.html), HTML) if options.html else None
+        formats = {"json": JSON, "html": HTML, "log": _LOG}
+        paths = {name: _with_rank(path) for name in formats if (path := getattr(options, name, None))}
+        self._files = {name: OutputFile(path, formats[name]) for name, path in paths.items()}
         self._is_strict: bool = getattr(options, "strict", False)
-        if self._json and self._html and os.path.realpath(self._json.path) == os.path.realpath(self._html.path):
-            raise UsageError(f"--json and --html both name {self._html.path}")
+        self.log = EventLog(options.command) if "log" in paths else None  # for the command to add its events to
+        for one, other in itertools.combinations(paths, 2):
+            if os.path.realpath(paths[one]) == os.path.realpath(paths[other]):
+                raise UsageError(f"--{one} and --{other} both name {paths[other]}")
 
     def write(self, as_json: Callable[[], str], as_page: Callable[[], str]) -> str:
-        """The lines that say what went wrong, if anything did."""
-        files = (self._json, as_json), (self._html, as_page)
-        return "".join(file.write(text().encode()) for file, text in files if file)
+        """Write each file that was asked for. Returns the lines that say what went wrong, if anything did."""
+        texts = {"json": as_json, "html": as_page}
+        problems = [file.write(texts[name]().encode()) for name, file in self._files.items() if name in texts]
+        if self.log:
+            problems.append(self._files["log"].write(self.log.finish()))
+        return "".join(problems)
 
     def deliver(self, report: Report) -> int:
         from unleak.report import (  # rich takes a while to import, and the program should start first

@@ -8,10 +8,12 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from unleak.cli import outputs
+from unleak import event_log
+from unleak.cli import outputs, replay
 from unleak.cli.errors import UsageError
 from unleak.cli.output_files import HTML, OutputFile
 from unleak.findings import Report
+from unleak.plain_data import InvalidData
 
 if TYPE_CHECKING:
     from unleak.peak.results import PeakReport
@@ -22,7 +24,7 @@ EXAMPLE = "unleak report --html both.html before.json after.json"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="+", help="a report that --json saved, or a job's --folder")
+    parser.add_argument("files", metavar="FILE", nargs="+", help="what --json, --folder or --log saved")
     outputs.add_html(parser)
     outputs.add_strict(parser)
 
@@ -53,8 +55,9 @@ def execute(options: argparse.Namespace) -> int:
 
 def _load(file: str) -> "Report | PeakReport":
     # Imported late, since `unleak run` loads this module too, before it starts the program.
+    from unleak.judge import merging
     from unleak.peak.results import PeakReport
-    from unleak.report import merging, saved, words
+    from unleak.report import saved, words
 
     if os.path.isdir(file):
         if not (names := sorted(glob.glob("*.json", root_dir=file))):
@@ -63,9 +66,11 @@ def _load(file: str) -> "Report | PeakReport":
         reports = [report for report in found if isinstance(report, Report)]
         return merging.merge(reports) if reports else found[0]
     try:
+        if command := event_log.command_of(file):
+            return replay.replay(file, command)
         report: Report | PeakReport = saved.load(file, with_peak=PeakReport)
         return report
-    except saved.UnreadableReport as error:
+    except InvalidData as error:
         raise UsageError(words.printable(f"cannot read {file}: {error}")) from None
 
 

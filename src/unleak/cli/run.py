@@ -23,6 +23,7 @@ EXAMPLE = "unleak run --steps 200 --html report.html train.py --epochs 3"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     outputs.add_options(parser)
+    outputs.add_log(parser)
     parser.add_argument("--stop-on-leak", action="store_true", help="end it between steps once a leak is certain")
     parser.add_argument("--steps", metavar="N", type=steps, default=0, help="end the program after N steps")
     parser.add_argument(
@@ -75,7 +76,7 @@ def execute(options: argparse.Namespace) -> int:
         options.folder and outputs.make_folder(options.folder),
     )
     with Session() as session:
-        result, ending = Supervisor(job, session).run(report.announce)
+        result, ending = Supervisor(job, session, destination.log).run(report.announce)
         excess = _excess(result, options.max_growth)
         from unleak.supervisor import ranks
 

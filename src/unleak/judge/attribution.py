@@ -7,6 +7,7 @@ from unleak.heap.shape import HOST
 from unleak.judge.nests import NestRecord
 from unleak.protocol import NATIVE, RESIDENT, Growth
 from unleak.thresholds import judging as thresholds
+from unleak.thresholds.growth import MOST
 
 
 def attributed(nest: NestRecord) -> list[Growth]:
@@ -36,7 +37,7 @@ def _is_overhead(nest: NestRecord, growth: Growth, explained: list[Growth]) -> b
     is_unwritten = growth.key == NATIVE and nest.summaries[-1].unexplained.get(RESIDENT, 0) < 0
     if is_unwritten and gain < sum(other.history[-1][1] for other in explained if other is not growth):
         return True
-    return is_nameless and gain < thresholds.OVERHEAD_SHARE * rest and growth is not explained[0]
+    return is_nameless and gain < MOST * rest and growth is not explained[0]
 
 
 def _freed_with_it(nest: NestRecord, growth: Growth, orphans: list[Growth]) -> float:
@@ -48,7 +49,7 @@ def _freed_with_it(nest: NestRecord, growth: Growth, orphans: list[Growth]) -> f
     if proof.diagnosis and not orphans:  # the meters were too unsteady to show the rest of this cache
         return max(surplus, 0) if growth.key != NATIVE else 0
     is_large = rate >= thresholds.ORPHANS_RATE_SHARE * growth.trend.rate
-    return min(surplus, rate) if is_large and surplus >= thresholds.ORPHANS_FREED_SHARE * rate else 0
+    return min(surplus, rate) if is_large and surplus >= MOST * rate else 0
 
 
 def _as_proved(nest: NestRecord, growth: Growth) -> Growth:

@@ -1,10 +1,10 @@
 """Growth in a child process that no snapshot shows: only its meter is seen, or it copies its parent's pages."""
 
-import socket
 from dataclasses import dataclass, field, replace
 
 from unleak.findings import Finding, Kind, Link, Loop, Process, Report, Severity, Verdict
 from unleak.heap.shape import HOST
+from unleak.judge.verdict import conclude
 from unleak.protocol import Copied
 from unleak.series import Answer, Point, estimate
 from unleak.sizes import size
@@ -19,12 +19,13 @@ class ChildGrowth:
     name: str
     bytes_per_second: float
     gain: float
+    host: str = ""
 
     def report(self) -> Report:
         """Where there are no steps by which to give its rate."""
         finding = replace(self.finding(None, 0), bytes_per_second=round(self.bytes_per_second), process=self.name)
-        process = Process(self.name, self.pid, socket.gethostname(), Verdict.GROWTH)
-        return Report(Verdict.GROWTH, (finding,), seconds=self.gain / self.bytes_per_second, processes=(process,))
+        process = Process(self.name, self.pid, self.host, Verdict.GROWTH)
+        return conclude(Report(findings=(finding,), seconds=self.gain / self.bytes_per_second, processes=(process,)))
 
     def finding(self, loop: Loop | None, seconds_per_step: float) -> Finding:
         rate = round(self.bytes_per_second * seconds_per_step)

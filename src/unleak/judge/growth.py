@@ -84,7 +84,7 @@ def _dense_trend(sizes: list[Point], levels: list[Point]) -> Trend | None:
         return None
     seen = [level for level in levels if sizes[0].step <= level.step <= sizes[-1].step]
     own, whole = (max(point.value for point in s) - min(point.value for point in s) for s in (sizes, seen or sizes))
-    return estimate(levels) if own >= thresholds.ACCOUNTED_SHARE * whole else None
+    return estimate(levels) if own >= thresholds.MOST * whole else None
 
 
 def _growths(history: LoopHistory) -> Iterator[Growth]:
@@ -125,9 +125,7 @@ def _moved_orphans(history: LoopHistory, is_alone: bool) -> Iterator[Growth]:
     root = next((k for k, site in last.sites.items() if site.parent is None and site.label == Anchor.ELSEWHERE.name), 0)
     if (trend := _confirmed_by_meter(history.series(root, "total"), history.levels, is_alone)) is None:
         return
-    large = {
-        k: s for k, s in history.subtree(last, {root}).items() if s.total >= thresholds.ACCOUNTED_SHARE * trend.gain
-    }
+    large = {k: s for k, s in history.subtree(last, {root}).items() if s.total >= thresholds.MOST * trend.gain}
     many = [key for key, site in large.items() if site.objects > ENOUGH_RISES]
     # Those whose number is the same as before are the holders that have moved.
     member = next((key for key in many if field(history.summaries[-2], key, "objects") < large[key].objects), None)
@@ -148,7 +146,7 @@ def _confirmed_by_meter(orphans: list[Point], levels: list[Point], is_alone: boo
     enough that the orphans keep up with the meter.
     """
     trend = growing(orphans, thresholds.LEAST_ORPHAN_RATE)
-    if trend and is_unbroken(orphans, trend) and (metered := growing(levels, thresholds.ACCOUNTED_SHARE * trend.rate)):
+    if trend and is_unbroken(orphans, trend) and (metered := growing(levels, thresholds.MOST * trend.rate)):
         return trend.scaled(min(metered.rate / trend.rate, 1))
     metered = growing(levels, thresholds.LEAST_ORPHAN_RATE) if is_alone else None
     return metered._replace(start=0) if metered and is_unbroken(orphans, metered) else None

@@ -7,6 +7,7 @@ from unleak.judge.nests import NestRecord
 from unleak.protocol import Draft, Growth
 from unleak.sizes import size
 from unleak.thresholds import judging as thresholds
+from unleak.thresholds.growth import EVERY_STEP_ITEMS
 
 _GRAPHS = (Kind.KEPT_GRAPH, Kind.GROWING_GRAPH, Kind.CTX_STATE)
 _SMALLER_GRAPHS = "Nothing leaks. To lower the peak, run backward on shorter spans, or use checkpointing."
@@ -39,7 +40,7 @@ def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float,
 def _could_be_in_flight(growth: Growth) -> bool:
     """The number of steps that are under way at a snapshot varies, and by chance may rise a few times in a row."""
     items = growth.items_per_step * growth.trend.steps
-    return 0 < items < thresholds.MOST_IN_FLIGHT and growth.items_per_step < thresholds.IN_FLIGHT_SHARE
+    return 0 < items < thresholds.MOST_IN_FLIGHT and growth.items_per_step < EVERY_STEP_ITEMS
 
 
 def _bounded(finding: Finding, growth: Growth, draft: Draft, steps_left: float) -> Finding:

@@ -65,6 +65,11 @@ class NestRecord:
         return [h.loop for h in sorted(judged, key=lambda history: (-history.state.steps_per_pass, history.depth))]
 
 
+def footprint(summary: Summary) -> list[int]:
+    """The bytes that the walk found, and then what each measure of total memory shows beyond those."""
+    return [summary.walked_bytes, *summary.unexplained.values()]
+
+
 def loop_of(state: LoopState) -> Loop:
     return Loop(state.location, state.iterations, state.gaps > 0, state.is_call, state.function)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from unleak.findings import Finding, Kind, Report, Severity, Verdict
+from unleak.findings import Finding, Kind, Report, Severity
 from unleak.protocol import NATIVE_COMMAND
 from unleak.series import Answer, Point, estimate
 from unleak.thresholds import children, judging
@@ -19,9 +19,9 @@ def judge_against_time(readings: Sequence[Point], free_memory: int) -> Report | 
     running = readings[: int((1 - children.ENDING_SHARE) * len(readings))]  # it frees everything as it ends
     trend = estimate(running, noise=children.LEAST_GAIN)
     if trend.answer is not Answer.GROWS:
-        return Report(Verdict.CLEAN, seconds=seconds) if trend.answer is Answer.FLAT else None
+        return Report(seconds=seconds) if trend.answer is Answer.FLAT else None
     start = readings[0]
     timeline = tuple((int(1000 * (time - start.step)), int(held - start.value)) for time, held, _ in running)
     rate = round(trend.rate)
     finding = Finding(Severity.GROWTH, Kind.NATIVE_GROWTH, _EXPLANATION, _FIX, bytes_per_second=rate, timeline=timeline)
-    return Report(Verdict.GROWTH, (finding,), seconds=seconds, seconds_left=int(free_memory / trend.rate))
+    return Report(findings=(finding,), seconds=seconds, seconds_left=int(free_memory / trend.rate))

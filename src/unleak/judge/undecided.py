@@ -73,8 +73,8 @@ def _in_levels(history: LoopHistory) -> Iterator[Undecided]:
     """The agent reads the meter far more often than it takes snapshots, and so may see growth that they blur."""
     trend = growing(history.levels, *thresholds.LEAST_ALLOCATED)
     if trend and history.is_long_enough:
-        held = [sum(site.total for site in s.sites.values() if site.parent is None) for s in history.summaries]
-        if max(held) - min(held) < thresholds.ACCOUNTED_SHARE * trend.rate * trend.steps:
+        held = [summary.walked_bytes for summary in history.summaries]
+        if max(held) - min(held) < thresholds.MOST * trend.rate * trend.steps:
             yield Undecided("", history.loop, trend)
 
 

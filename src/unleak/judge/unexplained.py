@@ -54,7 +54,7 @@ def _has_collected(before: Summary, after: Summary) -> bool:
         sum(s.total for s in summary.sites.values() if s.parent is None and s.label == Anchor.WAITING_CYCLE.name)
         for summary in (before, after)
     ]
-    return waiting[0] >= thresholds.LEAST_GARBAGE and waiting[1] < thresholds.ACCOUNTED_SHARE * waiting[0]
+    return waiting[0] >= thresholds.LEAST_GARBAGE and waiting[1] < thresholds.MOST * waiting[0]
 
 
 def _with_orphans(history: LoopHistory, meter: str) -> list[Point]:

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import psutil
 
@@ -65,4 +67,5 @@ class Children:
                 self._living[pid] = child
 
     def _judge(self, pid: int) -> ChildGrowth | None:
-        return self._living.pop(pid).growth(self.snapshots)
+        growth = self._living.pop(pid).growth(self.snapshots)
+        return growth and replace(growth, host=socket.gethostname())

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from unleak.agent import variables
-from unleak.findings import Finding, Report, Verdict
+from unleak.findings import Finding, Report
+from unleak.judge.verdict import conclude
 from unleak.process import channel
 from unleak.protocol import NATIVE_COMMAND, Settings
 from unleak.session import Ending, Session
@@ -24,6 +25,7 @@ from unleak.session.signals import describe_ending
 from unleak.thresholds.judging import LEAST_DATA_RATE
 
 if TYPE_CHECKING:
+    from unleak.event_log import EventLog
     from unleak.supervisor.listener import Listener
 
 _NO_PYTHON = (
@@ -52,7 +54,8 @@ class Job:
 
 
 class Supervisor:
-    def __init__(self, job: Job, session: Session) -> None:
+    def __init__(self, job: Job, session: Session, log: "EventLog | None" = None) -> None:
+        self._log = log
         self._job = job
         self._session = session
         self._announced: set[str] = set()
@@ -64,19 +67,16 @@ class Supervisor:
         descriptor = sockets and channel.out_of_the_way(sockets[1].fileno())
         board = str(session.folder) if job.may_be_stopped else ""
         self._launch(Settings(-1, *job.loop, job.collects, job.last_step, board, address, os.getpid()), descriptor)
-        from unleak.judge.assessment import Assessment  # these load while the program starts
+        from unleak.judge.events import Criteria  # these load while the program starts
         from unleak.supervisor import inquiries
         from unleak.supervisor.folder import FolderWriter
         from unleak.supervisor.processes import Processes
         from unleak.supervisor.stops import Stops
 
         least_rate = LEAST_DATA_RATE if job.max_growth is None else min(job.max_growth, LEAST_DATA_RATE)
-        assess, on_leak = (
-            functools.partial(Assessment, job.accepted, least_rate),
-            functools.partial(self._on_leak, announce),
-        )
+        criteria, on_leak = Criteria(job.accepted, least_rate), functools.partial(self._on_leak, announce)
         self._stops = stops = Stops(session, board, lambda: list(processes.listeners().values()))
-        processes = Processes(session.pid, assess, on_leak, stops.on_stop, is_live=bool(job.folder))
+        processes = Processes(session.pid, criteria, on_leak, stops.on_stop, bool(job.folder), self._log)
         if sockets and descriptor:
             os.close(descriptor)
             processes.add(session.pid, descriptor, sockets)
@@ -106,7 +106,7 @@ class Supervisor:
     def _completed(self, report: Report | None, ending: Ending) -> Report:
         job = self._job
         native = shlex.join(["unleak", "native", "--", *([] if job.is_command else [_python()]), *job.command])
-        report = report or Report(Verdict.INCONCLUSIVE, reason=_NO_PYTHON.format(native))
+        report = report or conclude(Report(), [_NO_PYTHON.format(native)])
         return with_command(replace(report, ending=str(ending)), job.command, native)
 
     def _on_leak(self, announce: Callable[[Finding], None], finding: Finding, listener: "Listener") -> None:

@@ -1,45 +1,49 @@
-"""Hears every Python process of a job, and makes one report of them."""
+"""Listens to every Python process of a job, and gives their events to the judge and the log."""
 
 import contextlib
+import functools
+import itertools
 import socket
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 
 import psutil
 
-from unleak.findings import Finding, Report, Verdict
-from unleak.judge.assessment import Assessment
+from unleak.event_log import JOB, EventLog
+from unleak.findings import Finding, Report
+from unleak.judge import merging
+from unleak.judge.events import Criteria, Event, JobEnded, ProcessEnded, ProcessStarted
+from unleak.judge.job import JobJudge
 from unleak.process import channel
-from unleak.report import merging
 from unleak.supervisor.common import Common
 from unleak.supervisor.listener import Listener
 
 _POLL_SECONDS = 0.5
-_MOST_REPORTS = 200  # of processes that have ended. They are then merged, since workers may be made for ever
 
 
 class Processes:
     def __init__(
         self,
         top: int,
-        assess: Callable[[], Assessment],
+        criteria: Criteria,
         on_leak: Callable[[Finding, Listener], object],
         on_stop: Callable[[], object] = object,
         is_live: bool = False,
+        log: EventLog | None = None,
     ) -> None:
         """`top` is the process that the job began with. With `is_live`, `so_far` may be asked at any time."""
         self.has_certain_leak = False
         self._top = top
-        self._assess = assess
+        self._criteria = criteria
+        self._log = log
+        self._judge = JobJudge()
+        self._numbers = itertools.count(1)
         self._on_leak = on_leak
         self._on_stop = on_stop
         self._is_live = is_live
         self._common = Common(top)
         self._running: dict[int, Listener] = {}  # by pid
-        self._unreported: list[Listener] = []
-        self._reports: list[Report] = []
-        self._seen: set[int] = set()  # the pids that have a verdict of their own
+        self._unreported: dict[Listener, int] = {}  # with the number that each has in the log
         self._threads: list[threading.Thread] = []
         self._entrance: tuple[socket.socket, threading.Thread] | None = None
         self._is_over = threading.Event()
@@ -50,11 +54,15 @@ class Processes:
             self.has_certain_leak = True
             self._on_leak(finding, listener)
 
-        listener = Listener(sockets, pid, self._assess(), on_leak, self._on_stop, self._common, self._is_live)
-        listener.start(descriptor)
         with self._lock:
+            number = next(self._numbers)
+            record = functools.partial(self._record, number)
+            record(ProcessStarted(pid, socket.gethostname(), self._criteria))
+            judge = self._judge.running[number]
+            listener = Listener(sockets, judge, record, self._common, on_leak, self._on_stop, self._is_live)
+            listener.start(descriptor)
             earlier, self._running[pid] = self._running.get(pid), listener
-            self._unreported.append(listener)
+            self._unreported[listener] = number
         if earlier:
             earlier.is_replaced = True
         if earlier and pid == self._top:
@@ -78,27 +86,27 @@ class Processes:
 
     def so_far(self) -> Report | None:
         with self._lock:
-            reports = [*self._reports, *filter(None, (listener.so_far for listener in self._unreported))]
+            reports = [*self._judge.reports, *filter(None, (listener.so_far for listener in self._unreported))]
         return merging.merge(reports) if reports else None
 
-    def finish(self, ending: str) -> Report | None:
-        """None if no Python was heard."""
+    def finish(self, ending: str = "") -> Report | None:
+        """None if no Python was watched. `ending` says how the job ended, unless it simply finished."""
         if self._entrance:
             self._entrance[0].shutdown(socket.SHUT_RD)  # those that wait to be accepted still are
             self._entrance[1].join()
             self._entrance[0].close()
         self._is_over.set()
-        top = self._running.get(self._top)
-        if top:
-            top.end()
+        if top := self._running.get(self._top):
+            self._end(top, is_main=True)
         for thread in self._threads:
             thread.join()
-        unseen = self._common.children.finish(self._seen)
-        if top and top.has_steps:
-            self._reports.insert(0, top.report(ending, unseen))
-        else:
-            self._reports = [*([top.report(ending)] if top else []), *self._reports, *(c.report() for c in unseen)]
-        return replace(merging.merge(self._reports), ending=ending) if self._reports else None
+        self._record(JOB, JobEnded(ending, tuple(self._common.children.finish(self._judge.judged_pids))))
+        return self._judge.report
+
+    def _record(self, process: int, event: Event) -> None:
+        if self._log:
+            self._log.add(event, process)
+        self._judge.take(process, event)
 
     def _accept_until_the_end(self, entrance: socket.socket) -> None:
         while True:
@@ -122,15 +130,9 @@ class Processes:
                     break
         self._end(listener)
 
-    def _end(self, listener: Listener) -> None:
-        listener.end(is_last=False)
-        report = listener.report("" if listener.has_finished else "ended")
+    def _end(self, listener: Listener, is_main: bool = False) -> None:
+        listener.end(is_last=is_main)
         with self._lock:
-            self._unreported.remove(listener)
             if self._running.get(listener.pid) is listener:
                 del self._running[listener.pid]
-            if report.verdict is not Verdict.INCONCLUSIVE:
-                self._seen.add(listener.pid)
-            self._reports.append(replace(report, ending=""))
-            if len(self._reports) > _MOST_REPORTS:
-                self._reports = [merging.merge(self._reports)]
+            self._record(self._unreported.pop(listener), ProcessEnded(is_main))

@@ -5,32 +5,41 @@ import socket
 import sys
 from pathlib import Path
 
-from unleak.judge.assessment import Assessment
+from unleak.findings import Finding, Report
+from unleak.judge.events import Criteria
 from unleak.process.channel import Stream
 from unleak.protocol import Ended, Supervise
 from unleak.report import announce
 from unleak.supervisor.folder import FolderWriter
-from unleak.supervisor.listener import Listener
+from unleak.supervisor.processes import Processes
 
 
 def serve(*descriptors: str) -> None:
     connection, our_end, agents_end = (socket.socket(fileno=int(descriptor)) for descriptor in descriptors)
     program = Stream(connection)
     order = program.receive(Supervise)
-    assessment = Assessment(order.accepted)
-    on_leak = announce if order.announces else id
-    listener = Listener((our_end, agents_end), order.program, assessment, on_leak, is_live=bool(order.folder))
-    listener.start()
+
+    def on_leak(finding: Finding, _: object) -> None:
+        if order.announces:
+            announce(finding)
+
+    def finish(ending: str = "") -> Report:
+        report = processes.finish(ending)
+        assert report  # since a process was added
+        return report
+
+    processes = Processes(order.program, Criteria(order.accepted), on_leak, is_live=bool(order.folder))
+    processes.add(order.program, None, (our_end, agents_end))
     if order.folder:
-        writer = FolderWriter(Path(order.folder), lambda: listener.so_far)
+        writer = FolderWriter(Path(order.folder), processes.so_far)
         connection.recv(1)  # until the program has gone
-        writer.finish(listener.finish())
+        writer.finish(finish())
         return
     try:
         program.receive(Ended)
     except (EOFError, OSError):
         from unleak.report import terminal
 
-        terminal.print_report(listener.finish(ending="The program ended inside the loop."), sys.stderr)
+        terminal.print_report(finish(ending="The program ended inside the loop."), sys.stderr)
     else:
-        program.send(listener.finish())
+        program.send(finish())

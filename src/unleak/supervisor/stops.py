@@ -81,7 +81,7 @@ class Stops:
 
 
 def _is_stepping(listener: Listener) -> bool:
-    return listener.status.has_steps and not (listener.status.has_stopped or listener.has_finished)
+    return listener.status.has_steps and not (listener.status.has_stopped or listener.status.has_finished)
 
 
 def _loops(listeners: list[Listener]) -> list[tuple[str, int]]:

@@ -4,7 +4,6 @@ WARM_UP_SHARE = 1 / 3  # of its life, in which it loads its data and fills its q
 ENDING_SHARE = 1 / 6  # of the rest: a worker idles once the last batch is under way, and then lets go of everything
 LEAST_GAIN = 16_000_000  # resident memory drifts by this much
 SNAPSHOTS, SECONDS = 2, 120.0  # in its life: either shows that it worked beside the loop, like a worker
-LEAST_UNSEEN_GAIN = 1_000_000  # on the exact meter of one with too few snapshots. The job is then not called clean
 
 # When a forked worker is told that it copies its parent's pages.
 LEAST_COPIED = 32_000_000  # any worker copies some megabytes of the interpreter's own

@@ -6,7 +6,7 @@ PILED_STEPS = 8  # the steps' worth of garbage that must wait at once. Less goes
 LEAST_ITEM_SHARE = 0.05  # of the mean size. Later items that are smaller are not the same growth
 
 DENSE_FACTOR = 2  # times as many readings of the meter as snapshots, for it to know better
-ACCOUNTED_SHARE = 0.5  # of a steady rise in all the memory in use, that the sites must show for it to be explained
+MOST = 0.5  # what accounts for more than this share of something is taken to explain it
 UNDECIDED_RISES = 2  # to a new peak. One is a jump
 UNDECIDED_METER_FACTOR = 5  # times a meter's least gain, for each of those rises
 

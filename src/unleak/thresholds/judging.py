@@ -1,29 +1,21 @@
 """How grave a growth is, and when it is explained, proved and announced."""
 
 LEAST_DATA_RATE = 1_024  # bytes per step. Logging a few numbers at every step is no finding
+MAJOR_GAIN = 1_000_000  # bytes. A leak outside the main loop, or in a brief process, matters from this size on
+LEAST_NOTED = 10_000_000  # bytes. Less memory that is needed, soon freed, or stored by a brief loop is not reported
 LARGE_BOUND = 100_000_000  # bytes. A leak that stops below this is only a note
-LEAST_NOTED = 10_000_000  # bytes. Less memory that is needed, or soon freed, is not worth a note
-USED_FACTOR = 1.5  # times what one backward has used. Growth that goes on beyond that is not for its sake
-USED_SHARE = 0.5  # of the nodes that were sampled. The rest may be side results
-OVERHEAD_SHARE = 0.5  # unexplained growth below this share of the explained is the allocator's overhead
-MAJOR_GAIN, MAJOR_TIME_SHARE = 1_000_000, 0.2  # either makes a leak matter in a loop that is not the main one
-MAJOR_DATA = 10_000_000  # bytes that a brief loop over a model must store to matter, as an evaluation after training
+MAJOR_TIME_SHARE = 0.2  # of the main loop's time. Another loop that runs for so long matters too
+USED_FACTOR = 1.5  # times what one backward call has used. Growth beyond that is not for its sake
 LOST_SHARE = 0.25  # of the snapshots that were judged. A few are lost to other threads' locks in any run
-
-LEAST_UNSEEN_NODES = 12  # one for each step of the shortest loop, which may have run while nothing was followed
 LEAST_SECONDS = 3.0  # after its last import, for a program without steps to be judged against time
+MOST_IN_FLIGHT = 16  # items that may belong to the steps under way, where steps run concurrently
 
-# A leak is announced once it has lasted longer than a span of backpropagation or a buffer that fills.
-CERTAIN_STEPS, CERTAIN_STEPS_WITHIN_PASS = 40, 500  # the end of an inner loop may yet release it
-URGENT_FACTOR = 4  # or sooner, if memory runs out within this many times its age
+CERTAIN_STEPS = 40  # of growth, after which a leak is announced
+CERTAIN_STEPS_WITHIN_PASS = 500  # the same within one pass of an inner loop, whose end may yet release it
 
-# Explaining and proving cost time, so they are repeated only when the gain has grown by a factor.
-NOTES_AT = 4  # the snapshot at which warm-up is over
-EXPLAIN_AGAIN, EXPLAIN_AGAIN_WITHOUT_LINE = 10, 2
-PROVE_AGAIN, PROVE_AGAIN_AT_END = 4, 1.1
-PROOF_RISE = 1_000  # bytes between two snapshots, below which the next needs no copy for proofs
+# A leak is proved again once it is this many times as large. If memory would run out before then, it is announced now.
+REPEAT_FACTOR = 4
+PROVE_AGAIN_AT_END = 1.1  # the same at the end of its loop, so that the report's proof is of about all of it
+EXPLAIN_AGAIN, EXPLAIN_AGAIN_WITHOUT_LINE = 10, 2  # the same for its explanation, which costs more
 
-ORPHANS_RATE_SHARE, ORPHANS_FREED_SHARE = 0.25, 0.6  # orphans belong to a holder if so large, and freed with it
-
-# Where steps run concurrently, fewer items than this may belong to those under way, if so few of the steps gained one.
-MOST_IN_FLIGHT, IN_FLIGHT_SHARE = 16, 0.5
+ORPHANS_RATE_SHARE = 0.25  # of a holder's rate. Smaller untraceable growth is within the error of its proof

@@ -1,26 +1,24 @@
-"""The report that the agent's status alone leads to."""
+"""A run is clean only if unleak has seen enough of it."""
 
-import os
 from dataclasses import replace
 
 import pytest
+from judge import recordings
 from support.reports import LOOP, text
 
-from unleak.judge.assessment import Assessment
-from unleak.process import channel
+from unleak.judge import job
+from unleak.judge.events import Criteria, Outcome, ProcessEnded, ProcessStarted, SeenFromOutside, SnapshotEnded
+from unleak.judge.process import ProcessJudge
 from unleak.protocol import LoopState, Status
-from unleak.supervisor.listener import Listener
 
 STATE = LoopState(LOOP.location, None, 60, 60, levels=((1, 10**8), (30, 10**8), (60, 10**8)))
 
 
 def report_after(status, judged=0):
-    sockets = channel.datagram_pair()
-    listener = Listener(sockets, os.getpid(), Assessment(()), print)
-    listener._judged = judged
-    listener.start()
-    channel.send_datagram(sockets[1], status)
-    return listener.finish()
+    judge = ProcessJudge(ProcessStarted(1, "node", Criteria()))
+    for event in [SnapshotEnded(Outcome.JUDGED)] * judged + [status]:
+        judge.take(event)
+    return judge.report(has_finished=True)
 
 
 @pytest.mark.parametrize(
@@ -46,3 +44,19 @@ def test_a_clean_report_accounts_for_the_time_in_which_no_step_was_counted():
 def test_a_light_loop_whose_snapshots_began_too_late_is_judged_by_its_meter(rate, verdict):
     state = replace(STATE, levels=tuple((step, 10**8 + rate * step) for step in range(1, 61)))
     assert report_after(Status(state), judged=1).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("event", "reason"),
+    [
+        (Status(STATE, has_failed=True), "the rest of the run was not seen"),
+        (SeenFromOutside(has_lost_agent=True), "the rest of the run was not seen"),
+        (Status(STATE, has_long_step=True), "too few steps"),
+    ],
+)
+@pytest.mark.parametrize(("name", "verdict"), [("kept number", "inconclusive"), ("kept graph", "leak")])
+def test_a_gap_in_watching_undoes_clean_but_not_a_leak(name, verdict, event, reason):
+    events = list(recordings.events(name))
+    events.insert(events.index((1, ProcessEnded(is_main=True))), (1, event))
+    report = job.replay(events)
+    assert report.verdict == verdict and (reason in report.reason) == (verdict == "inconclusive")

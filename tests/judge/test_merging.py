@@ -7,7 +7,7 @@ import pytest
 from support.reports import LOOP, text
 
 from unleak.findings import Finding, Kind, Location, Process, Report, Severity, Verdict
-from unleak.report.merging import merge, of_process
+from unleak.judge.merging import merge, of_process
 from unleak.report.process_names import folded
 
 

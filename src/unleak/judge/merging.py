@@ -7,10 +7,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from unleak.findings import Finding, Process, Report, Severity, Share, Verdict
-from unleak.report import words
+from unleak.judge.verdict import conclude
+
+MOST_FINDINGS = 6
 
 _GRAVITY = (Verdict.LEAK, Verdict.GROWTH, Verdict.INCONCLUSIVE, Verdict.CLEAN)
-_MOST_FINDINGS = 6
 _MOST_PROCESSES = 20_000  # that are listed
 
 
@@ -27,16 +28,16 @@ def merge(reports: Sequence[Report]) -> Report:
     reason, processes = leader.reason, [process for report in reports for process in report.processes]
     if reason and len(leader.processes) == 1 and len(processes) > 1:
         reason = f"In {leader.processes[0].name}: {reason}"
-    return replace(
+    merged = replace(
         leader,
         findings=tuple(findings),
-        reason=reason,
         limits=tuple(dict.fromkeys(limit for report in deciding for limit in report.limits)),
         ending=" ".join(dict.fromkeys(filter(None, (report.ending for report in reports)))),
         collected=max((r.collected for r in reports if r.collected), key=lambda c: c.bytes, default=None),
         largest_holders=next(filter(None, (report.largest_holders for report in reports)), ()),
         processes=tuple(processes[-_MOST_PROCESSES:]),
     )
+    return conclude(merged, [reason])
 
 
 def _deciding(reports: Sequence[Report]) -> list[Report]:
@@ -58,20 +59,23 @@ def _merged_findings(reports: Sequence[Report]) -> list[Finding]:
     causes: dict[Hashable, list[Finding]] = defaultdict(list)
     for finding in (finding for report in reports for finding in report.findings):
         causes[_cause(finding)].append(finding)
-    return sorted(map(_as_one, causes.values()), key=_rank)[:_MOST_FINDINGS]
+    return sorted(map(_as_one, causes.values()), key=rank)[:MOST_FINDINGS]
 
 
 def _cause(finding: Finding) -> Hashable:
     """Without the folder, which may differ between machines."""
     if finding.blame:
         return finding.kind, os.path.basename(finding.blame.file), finding.blame.line
-    return finding.kind, finding.library, words.holder(finding)
+    start = finding.chain[: 1 + finding.cycle]
+    # Without a tensor's shape, which may differ from rank to rank.
+    names = [link.via or link.object.partition("[")[0] for link in start]
+    return finding.kind, finding.library, *names, *finding.stack[:1]
 
 
 def _as_one(findings: list[Finding]) -> Finding:
     """The gravest stands for all. Among equals it is a typical one, and one with a proof."""
-    gravest = min(findings, key=_rank).severity
-    equals = sorted((finding for finding in findings if finding.severity is gravest), key=_rank)
+    gravest = min(findings, key=rank).severity
+    equals = sorted((finding for finding in findings if finding.severity is gravest), key=rank)
     usual = statistics.mode(map(_loop_line, reversed(equals)))  # in a tie, the shortest step
     equals = [finding for finding in equals if _loop_line(finding) == usual]
     proved = [finding for finding in equals if finding.proof] or equals
@@ -79,7 +83,8 @@ def _as_one(findings: list[Finding]) -> Finding:
     return replace(proved[(len(proved) - 1) // 2], shares=shares)
 
 
-def _rank(finding: Finding) -> tuple[int, int, int]:
+def rank(finding: Finding) -> tuple[int, int, int]:
+    """Sorts the gravest first, and then the largest."""
     return list(Severity).index(finding.severity), -finding.bytes_per_step, -finding.bytes_per_second
 
 

@@ -1,0 +1,32 @@
+"""Judges a run again from the event log that `--log` saved."""
+
+from typing import TYPE_CHECKING, get_args
+
+from unleak import event_log
+from unleak.findings import Report
+from unleak.plain_data import InvalidData
+
+if TYPE_CHECKING:
+    from unleak.peak.results import PeakReport
+
+
+def replay(path: str, command: str) -> "Report | PeakReport":
+    """`command` is the one that wrote the log. Raises `InvalidData`."""
+    if command not in _REPLAYS:
+        raise InvalidData("another version of unleak wrote this log")
+    try:
+        return _REPLAYS[command](path)
+    except LookupError:  # an event refers to a process, loop or path that no earlier one has brought
+        raise InvalidData("it is damaged: events are missing") from None
+
+
+def _run(path: str) -> Report:
+    # The judges are imported late, since `unleak run` loads this module too, before it starts the program.
+    from unleak.judge import events, job
+    from unleak.judge.verdict import conclude
+
+    report = job.replay(event_log.read(path, get_args(events.Event)))
+    return report or conclude(Report(), ["The command started no Python that unleak could watch."])
+
+
+_REPLAYS = {"run": _run}

@@ -1,0 +1,75 @@
+"""Turns a snapshot's draft into a finding, by adding the rate, the history and the proof."""
+
+from dataclasses import replace
+
+from unleak.findings import Finding, Kind
+from unleak.judge.attribution import attributed
+from unleak.judge.events import Criteria
+from unleak.judge.fingerprints import with_fingerprint
+from unleak.judge.growth import per_pass
+from unleak.judge.needed import weigh
+from unleak.judge.nests import NestRecord
+from unleak.judge.proved import with_proof
+from unleak.judge.time_left import steps_left
+from unleak.protocol import Growth
+from unleak.thresholds.growth import EVERY_STEP_SHARE
+
+_ALWAYS_WRONG = (
+    Kind.KEPT_GRAPH,
+    Kind.GROWING_GRAPH,
+    Kind.PENDING_EXPRESSION,
+    Kind.KEPT_TAPE,
+    Kind.PILED_HOOKS,
+    Kind.HIDDEN_CYCLE,
+)
+
+
+def findings_of(
+    nest: NestRecord, criteria: Criteria, free_memory: dict[str, int], has_finished: bool
+) -> list[tuple[Growth, Finding]]:
+    """Each explained growth of the nest that is worth reporting, with its finding."""
+    findings = []
+    for measured in attributed(nest):
+        growth = per_pass(measured, nest.moment.loops)
+        found = _finished(nest, measured, growth)
+        is_large = found.bytes_per_step >= criteria.least_data_rate * nest.steps_in(found)
+        finding = weigh(found, growth, nest, steps_left([found], free_memory)[0], has_finished)
+        if finding and (is_large or finding.kind in _ALWAYS_WRONG):
+            findings.append((measured, with_fingerprint(finding, criteria.accepted)))
+    return findings
+
+
+def cause(finding: Finding) -> object:
+    """Equal for findings that one change to the program would cure."""
+    return finding.severity, finding.known_leak or finding.blame or finding.kind
+
+
+def _finished(nest: NestRecord, measured: Growth, growth: Growth) -> Finding:
+    """`growth` is `measured`, converted to the steps of the loop in which it leaks."""
+    draft = nest.drafts[growth.key]
+    chain = list(draft.finding.chain)
+    if draft.growing_link is not None and growth.items_per_step:
+        link = chain[draft.growing_link]
+        pace = _pace(growth.items_per_step, draft.unit) + (" with its siblings" if draft.has_siblings else "")
+        chain[draft.growing_link] = replace(link, remark=", ".join(filter(None, (pace, link.remark))))
+    finding = replace(
+        draft.finding,
+        chain=tuple(chain),
+        bytes_per_step=round(growth.trend.rate),
+        interval=(round(growth.trend.low), round(growth.trend.high)),
+        devices=growth.devices,
+        loop=nest.loop(growth.loop),
+        history=growth.history,
+    )
+    if growth.key not in nest.proofs:
+        return finding
+    proof, steps = nest.proofs[growth.key]
+    step = steps[growth.loop] if growth is measured else int(steps[measured.loop] * measured.items_per_step)
+    return with_proof(finding, proof, step)
+
+
+def _pace(items_per_step: float, unit: str) -> str:
+    if items_per_step < EVERY_STEP_SHARE:
+        return f"+1 {unit} every {max(2, round(1 / items_per_step)):,} steps"
+    count = round(items_per_step)
+    return f"+{count:,} {unit}{'s' if count > 1 else ''} per step"

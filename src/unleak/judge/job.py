@@ -1,0 +1,59 @@
+"""Judges a whole job, from the events of all its processes. A live run and the replay of its log both go through it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from unleak.findings import Report, Verdict
+from unleak.judge import merging
+from unleak.judge.events import Event, JobEnded, ProcessEnded, ProcessStarted
+from unleak.judge.process import ProcessJudge
+
+_MOST_REPORTS = 200  # of processes that have ended. They are then merged, since a job may make workers for ever
+
+
+class JobJudge:
+    """Each process's own events may come from its own thread. Starts and ends must come one at a time."""
+
+    def __init__(self) -> None:
+        self.running: dict[int, ProcessJudge] = {}  # by the number that the process has in the log
+        self.reports: list[Report] = []  # of the processes that have ended
+        self.report: Report | None = None  # once the job has ended, unless no Python was watched
+        self.judged_pids: set[int] = set()  # of those that got a verdict other than inconclusive
+        self._main: ProcessJudge | None = None
+
+    def take(self, process: int, event: Event) -> None:
+        match event:
+            case ProcessStarted():
+                self.running[process] = ProcessJudge(event)
+            case ProcessEnded(is_main=True):
+                self._main = self.running.pop(process)
+            case ProcessEnded():
+                self._add(self.running.pop(process))
+            case JobEnded():
+                self.report = self._merged(event)
+            case _:
+                self.running[process].take(event)
+
+    def _add(self, ended: ProcessJudge) -> None:
+        report = ended.report(ended.coverage.status.has_finished)
+        if report.verdict is not Verdict.INCONCLUSIVE:
+            self.judged_pids.add(ended.pid)
+        reports = [*self.reports, report]
+        self.reports = [merging.merge(reports)] if len(reports) > _MOST_REPORTS else reports
+
+    def _merged(self, end: JobEnded) -> Report | None:
+        """A child's growth is given per step of the main process, or per second if that has no steps."""
+        main = self._main
+        if main and main.has_steps:
+            reports = [main.report(not end.ending, end.children), *self.reports]
+        else:
+            reports = [main.report(not end.ending)] if main else []
+            reports += [*self.reports, *(child.report() for child in end.children)]
+        return replace(merging.merge(reports), ending=end.ending) if reports else None
+
+
+def replay(events: Iterable[tuple[int, Event]]) -> Report | None:
+    judge = JobJudge()
+    for process, event in events:
+        judge.take(process, event)
+    return judge.report
