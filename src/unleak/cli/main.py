@@ -31,7 +31,8 @@ class _ShowVersion(argparse.Action):
 
 def main(arguments: Sequence[str]) -> int:
     """The exit status, which is negative if the watched program was ended by that signal."""
-    parser = Parser(prog="unleak", description=unleak.__doc__, allow_abbrev=False, epilog=f"Example: {run.EXAMPLE}")
+    summary = (unleak.__doc__ or "").partition("\n")[0]
+    parser = Parser(prog="unleak", description=summary, allow_abbrev=False, epilog=f"Example: {run.EXAMPLE}")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     parser.known = [*_COMMANDS, "--version", "--help"]
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
