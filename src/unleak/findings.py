@@ -6,8 +6,11 @@ from enum import StrEnum
 from typing import Any, NamedTuple, final
 
 from unleak.edits import Edit
+from unleak.kinds import Kind as Kind
+from unleak.kinds import Severity as Severity
 
 FORMAT = 1
+_PEAK_FIELDS = ("dead_bytes", "saving", "changes")  # of a finding. Other commands leave them out of their JSON
 
 
 class Verdict(StrEnum):
@@ -15,36 +18,6 @@ class Verdict(StrEnum):
     GROWTH = "growth"
     CLEAN = "clean"
     INCONCLUSIVE = "inconclusive"
-
-
-class Severity(StrEnum):
-    LEAK = "leak"
-    GROWTH = "growth"
-    NOTE = "note"
-
-
-class Kind(StrEnum):
-    """The mechanism behind a finding. Each has a section in docs/kinds.md."""
-
-    KEPT_GRAPH = "kept-graph"
-    GROWING_GRAPH = "growing-graph"
-    CTX_STATE = "ctx-state"
-    PILED_HOOKS = "piled-hooks"
-    PINNED_BASE = "pinned-base"
-    UNBOUNDED_CACHE = "unbounded-cache"
-    STORED_EXCEPTION = "stored-exception"
-    KEPT_TAPE = "kept-tape"
-    PENDING_EXPRESSION = "pending-expression"
-    RECOMPILATION = "recompilation"
-    WAITING_CYCLE = "waiting-cycle"
-    HIDDEN_CYCLE = "hidden-cycle"
-    STRANDED_THREAD = "stranded-thread"
-    EXIT_HANDLERS = "exit-handlers"
-    KEPT_REFERENT = "kept-referent"
-    STORED_DATA = "stored-data"
-    NATIVE_GROWTH = "native-growth"
-    CHILD_GROWTH = "child-growth"
-    COPIED_PAGES = "copied-pages"
 
 
 @final
@@ -125,6 +98,15 @@ class Advice(NamedTuple):
 
 
 @dataclass(frozen=True)
+class PlacedEdit:
+    """An edit that must be made at one particular statement."""
+
+    location: Location
+    edit: Edit
+    last_line: int = 0  # if it covers several statements: the line of the last
+
+
+@dataclass(frozen=True)
 class Frame:
     """One call in a native stack."""
 
@@ -188,7 +170,16 @@ class Finding:
     shares: tuple[Share, ...] = ()  # of all that have this cause
     held_bytes: int | None = None  # by its holder, when `unleak attach` left
     held_is_partial: bool = False  # only what came while unleak watched could be counted
-    edits: tuple[Edit, ...] = ()  # for `unleak fix` to try
+    edits: tuple[Edit, ...] = ()  # alternatives, which `unleak fix` tries in order
+    # From `unleak peak`.
+    dead_bytes: int = 0  # allocated at the peak, but never used again
+    saving: int = 0  # how much lower the peak is with this finding's changes alone
+    changes: tuple[PlacedEdit, ...] = ()  # all are needed
+
+    @classmethod
+    def of(cls, kind: Kind, advice: Advice, blame: Location | None = None, **fields: Any) -> "Finding":
+        """A finding with the kind's default severity, unless `fields` has another."""
+        return cls(kind=kind, blame=blame, **{"severity": kind.severity, **advice._asdict(), **fields})
 
     @classmethod
     def advised(cls, severity: Severity, kind: Kind, advice: Advice, *others: Any, **named: Any) -> "Finding":
@@ -257,4 +248,8 @@ class Report:
         return sum(f.bytes_per_step for f in self.findings if f.severity == self.verdict.value and f.loop == self.loop)
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"
+        document = {"format": FORMAT, **asdict(self)}
+        for finding in document["findings"]:
+            for name in _PEAK_FIELDS:
+                del finding[name]
+        return json.dumps(document, indent=1) + "\n"

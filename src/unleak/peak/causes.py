@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from unleak.edits import Action, Edit
+from unleak.findings import PlacedEdit
 from unleak.frameworks import training
 from unleak.frameworks.probes import GRADIENT_WORDS
 from unleak.journal import blocks, source
 from unleak.journal.blocks import Unit
-from unleak.peak.results import DeadKind, PlacedEdit
+from unleak.kinds import Kind
 from unleak.peak.timeline import SAVED_KINDS, Timeline
 from unleak.peak_data import NEVER, Block, Hold, HoldKind, Mark, Part, Phase, Place, StepKind
 from unleak.thresholds import peak as thresholds
@@ -27,7 +28,7 @@ _HARMLESS = re.compile("|".join(training.HARMLESS_TO_GRADIENTS))
 
 @dataclass(eq=False)
 class Cause:
-    kind: DeadKind
+    kind: Kind
     place: Place
     explanation: str
     fix: str
@@ -37,11 +38,12 @@ class Cause:
 
 
 def causes(timeline: Timeline) -> list[Cause]:
-    """A program that ran out of memory has not shown what its graphs were for."""
-    kinds = [_dead_variables, _views]
+    """Every cause in the recording, most specific kind first. A finding with several is named after the first."""
     if timeline.recording.has_events and not timeline.recording.failure:
-        kinds += [_unused_graphs, _retained_graphs, _node_attributes, _old_gradients]
-    return [cause for kind in kinds for cause in kind(timeline)]
+        recognisers = [_unused_graphs, _retained_graphs, _node_attributes, _views, _old_gradients, _dead_variables]
+    else:  # without a log of whole steps, there is no telling which graphs and gradients would have been used
+        recognisers = [_views, _dead_variables]
+    return [cause for recognise in recognisers for cause in recognise(timeline)]
 
 
 def _holds(timeline: Timeline) -> set[Hold]:
@@ -65,7 +67,7 @@ def _dead_variables(timeline: Timeline) -> Iterator[Cause]:
         code, unit = f"del {name}" if is_bound else f"{name} = None", blocks.at(*place)
         where = f"the block at line {place[1]}" if unit and unit.children else f"line {place[1]}"
         return Cause(
-            DeadKind.DEAD_VARIABLE,
+            Kind.DEAD_VARIABLE,
             place,
             f"is the last that needs this value of `{name}`, but the variable keeps it.",
             f"Add `{code}` after {where}.",
@@ -86,7 +88,7 @@ def _views(timeline: Timeline) -> Iterator[Cause]:
             case _:
                 changes = ()
         return Cause(
-            DeadKind.PINNED_BASE,
+            Kind.PINNED_BASE,
             place,
             "keeps a small view, and with it the whole of its base.",
             f"Call `{_WORDING.copy.format('')}` on the view at line {place[1]}.",
@@ -139,7 +141,7 @@ def _unused_graphs(timeline: Timeline) -> Iterator[Cause]:
         place, last = (file, units[0].first), units[-1].first
         lines = f"lines {place[1]} to {units[-1].last}" if units[-1].last > place[1] else f"line {last}"
         return Cause(
-            DeadKind.UNUSED_GRAPH,
+            Kind.UNUSED_GRAPH,
             place,
             "records a graph that backward never uses, with all that it saves.",
             f"Put {lines} under `with {_WORDING.no_grad}:`.",
@@ -195,7 +197,7 @@ def _can_go_without_graph(timeline: Timeline, stack: tuple[Place, ...]) -> bool:
 def _retained_graphs(timeline: Timeline) -> Iterator[Cause]:
     def cause(place: Place, own: set[int]) -> Cause:
         return Cause(
-            DeadKind.RETAINED_GRAPH,
+            Kind.RETAINED_GRAPH,
             place,
             "keeps the graph for a second backward, which never comes.",
             f"Remove `{training.KEEP_GRAPH}=True` from line {place[1]}.",
@@ -226,7 +228,7 @@ def _node_attributes(timeline: Timeline) -> Iterator[Cause]:
             return runs[-1] if runs and not timeline.mark_at(runs[-1]).keeps_graph else NEVER
 
         return Cause(
-            DeadKind.NODE_STATE,
+            Kind.CTX_STATE,
             place,
             "stores an attribute that backward does not release. It lives for as long as the graph does.",
             training.RELEASE_ATTRIBUTE,
@@ -244,7 +246,7 @@ def _old_gradients(timeline: Timeline) -> Iterator[Cause]:
         code = ast.unparse(unit.node)
         changes = _change(forward, Edit(Action.PRECEDE, code)), _change(clearing, Edit(Action.REMOVE))
         return Cause(
-            DeadKind.OLD_GRADIENTS,
+            Kind.OLD_GRADIENTS,
             clearing,
             "frees the last step's gradients only after a forward pass, which has no use for them.",
             f"{'Move' if can_move else 'Also call'} `{code}` before line {forward[1]}.",

@@ -2,41 +2,10 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from enum import StrEnum
+from typing import Any
 
-from unleak.edits import Edit
-from unleak.findings import FORMAT, Link, Location, Withheld
+from unleak.findings import FORMAT, Finding, Location, Withheld
 from unleak.peak_data import Phase
-
-
-class DeadKind(StrEnum):
-    """Each has a row in docs/peak.md. A finding with several causes is named after the first."""
-
-    UNUSED_GRAPH = "unused-graph"
-    RETAINED_GRAPH = "retained-graph"
-    NODE_STATE = "ctx-state"
-    PINNED_BASE = "pinned-base"
-    OLD_GRADIENTS = "old-gradients"
-    DEAD_VARIABLE = "dead-variable"
-
-
-@dataclass(frozen=True)
-class PlacedEdit:
-    location: Location
-    edit: Edit
-    last_line: int = 0  # of the last statement, where it takes in several
-
-
-@dataclass(frozen=True)
-class DeadMemory:
-    kind: DeadKind
-    bytes: int  # that are dead at the peak
-    saving: int  # by how much the peak falls with these changes alone
-    blame: Location
-    explanation: str
-    fix: str
-    chain: tuple[Link, ...] = ()
-    changes: tuple[PlacedEdit, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -63,7 +32,7 @@ class Peak:
 class PeakReport:
     peak: Peak | None  # on the fullest accelerator, or else on the host. The findings are about it
     other_peaks: tuple[Peak, ...] = ()
-    findings: tuple[DeadMemory, ...] = ()
+    findings: tuple[Finding, ...] = ()
     saving: int = 0  # of all the findings' changes together
     reason: str = ""  # why there is no peak
     failure: str = ""  # the error, if the peak is the moment at which memory ran out
@@ -76,4 +45,12 @@ class PeakReport:
     withheld: Withheld | None = None  # if the job was isolated
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n"
+        document = {"format": FORMAT, **asdict(self), "findings": list(map(_as_saved, self.findings))}
+        return json.dumps(document, indent=1) + "\n"
+
+
+def _as_saved(finding: Finding) -> dict[str, Any]:
+    """The fields that format 1 gives a finding of `unleak peak`. `report.saved` converts them back."""
+    fields = asdict(finding) | {"bytes": finding.dead_bytes}
+    names = ("kind", "bytes", "saving", "blame", "explanation", "fix", "chain", "changes")
+    return {name: fields[name] for name in names}

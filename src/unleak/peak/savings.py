@@ -4,30 +4,27 @@ import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from unleak.findings import Link
+from unleak.findings import Finding, Link, Severity
 from unleak.journal import source
 from unleak.peak.causes import Cause, causes
 from unleak.peak.parts import DevicePeak
-from unleak.peak.results import DeadKind, DeadMemory
 from unleak.peak.timeline import Stretch
 from unleak.peak_data import NEVER, Block
 from unleak.thresholds import peak as thresholds
-
-_ORDER = list(DeadKind)
 
 
 class Savings:
     def __init__(self, peak: DevicePeak) -> None:
         self._peak, self._timeline = peak, peak.timeline
-        self._causes = sorted(causes(peak.timeline), key=lambda cause: _ORDER.index(cause.kind))
+        self._causes = causes(peak.timeline)
 
-    def findings(self) -> tuple[list[DeadMemory], int]:
+    def findings(self) -> tuple[list[Finding], int]:
         """Also the saving of all together."""
         least = thresholds.LEAST_SHARE * self._peak.bytes
         groups = {group: dead for group, dead in self._groups().items() if sum(b.nbytes for b in dead) >= least}
         found = sorted(
             ((self._finding(group, dead), group) for group, dead in groups.items()),
-            key=lambda pair: (-pair[0].saving, -pair[0].bytes),
+            key=lambda pair: (-pair[0].saving, -pair[0].dead_bytes),
         )[: thresholds.MOST_FINDINGS]
         return [finding for finding, _ in found], self._saving({cause for _, group in found for cause in group})
 
@@ -75,18 +72,21 @@ class Savings:
 
         return self._timeline.levels(stretches())
 
-    def _finding(self, group: frozenset[Cause], dead: list[Block]) -> DeadMemory:
-        ordered = sorted(group, key=lambda cause: (_ORDER.index(cause.kind), cause.place))
-        first = ordered[0]
-        return DeadMemory(
+    def _finding(self, group: frozenset[Cause], dead: list[Block]) -> Finding:
+        kinds = [cause.kind for cause in self._causes]
+        ordered = sorted(group, key=lambda cause: (kinds.index(cause.kind), cause.place))
+        first, peak = ordered[0], self._peak
+        changes = tuple(change for cause in ordered for change in cause.changes)
+        return Finding(
+            Severity.NOTE,
             first.kind,
-            sum(b.nbytes for b in self._peak.blocks if self._freed(b, self._affecting(b, group)) <= self._peak.time),
-            self._saving(group),
-            source.locate(*first.place),
             first.explanation,
             " ".join(dict.fromkeys(cause.fix for cause in ordered)),
+            source.locate(*first.place),
             self._chain(first, dead),
-            tuple(change for cause in ordered for change in cause.changes) if all(c.changes for c in group) else (),
+            dead_bytes=sum(b.nbytes for b in peak.blocks if self._freed(b, self._affecting(b, group)) <= peak.time),
+            saving=self._saving(group),
+            changes=changes if all(cause.changes for cause in group) else (),
         )
 
     def _chain(self, cause: Cause, dead: list[Block]) -> tuple[Link, ...]:

@@ -7,10 +7,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from unleak.findings import Finding
 from unleak.peak import wording
-from unleak.peak.results import DeadMemory, Peak, PeakReport
-from unleak.report import terminal, words
-from unleak.report.terminal import Paragraph, plain, prose
+from unleak.peak.results import Peak, PeakReport
+from unleak.report import terminal
+from unleak.report.terminal import plain
 
 
 def print_report(report: PeakReport, stream: TextIO) -> None:
@@ -19,14 +20,14 @@ def print_report(report: PeakReport, stream: TextIO) -> None:
     amount = f" {wording.amount(peak)}{wording.moment(peak)}" if peak else "."
     headline = plain("unleak: ") + title + plain(f"{amount} {wording.summary(report)}")
     sections: list[RenderableType] = [Group(*_peak(peak))] if peak else []
-    sections += [Group(*_finding(finding, report, console.options.ascii_only)) for finding in report.findings]
+    sections += [_finding(finding, report, console.options.ascii_only) for finding in report.findings]
     stream.write("\n" + terminal.lines(console, terminal.layout(headline, sections, wording.remarks(report))))
     stream.flush()
 
 
 def _peak(peak: Peak) -> Iterator[RenderableType]:
     if peak.location:
-        yield plain(words.place(peak.location), "bold") + plain(f"   {peak.location.source}")
+        yield terminal.source_line(peak.location)
         yield Text()
     table = Table.grid(padding=(0, 2, 0, 0))
     table.add_column(overflow="fold")
@@ -38,10 +39,5 @@ def _peak(peak: Peak) -> Iterator[RenderableType]:
     yield table
 
 
-def _finding(finding: DeadMemory, report: PeakReport, ascii_only: bool) -> Iterator[RenderableType]:
-    yield plain(wording.heading(finding, report), "bold yellow")
-    yield plain(words.place(finding.blame), "bold") + plain(f"   {finding.blame.source}")
-    yield Paragraph(prose(finding.explanation))
-    if finding.chain:
-        yield from (Text(), terminal.chain_table(finding.chain, False, ascii_only))
-    yield from (Text(), Paragraph(Text("Fix: ", "bold green") + prose(finding.fix)))
+def _finding(finding: Finding, report: PeakReport, ascii_only: bool) -> RenderableType:
+    return Group(plain(wording.heading(finding, report), "bold yellow"), terminal.diagnosis(finding, ascii_only))

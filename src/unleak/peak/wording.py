@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from unleak.findings import Finding
 from unleak.heap.shape import HOST
-from unleak.peak.results import DeadMemory, Peak, PeakReport
+from unleak.peak.results import Peak, PeakReport
 from unleak.peak_data import Part, Phase
 from unleak.report import withheld, words
 from unleak.sizes import size
@@ -68,12 +69,12 @@ def rows(peak: Peak) -> Iterator[PartRow]:
                     yield PartRow(detail, size(own), "", is_detail=True)
 
 
-def heading(finding: DeadMemory, report: PeakReport) -> str:
-    dead = size(finding.bytes)
+def heading(finding: Finding, report: PeakReport) -> str:
+    dead = size(finding.dead_bytes)
     if report.failure or size(finding.saving) == dead:
         return f"{'Frees' if report.failure else 'Saves'} {size(finding.saving)}:"
     alone = f"Saves {size(finding.saving)}" if finding.saving else "Saves nothing by itself"
-    return f"{alone} ({dead} is dead at the peak{', which then moves' * (finding.saving < finding.bytes)}):"
+    return f"{alone} ({dead} is dead at the peak{', which then moves' * (finding.saving < finding.dead_bytes)}):"
 
 
 def remarks(report: PeakReport) -> list[str]:

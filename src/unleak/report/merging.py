@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from unleak.findings import Finding, Process, Report, Severity, Share, Verdict
+from unleak.judge.verdict import conclude
 from unleak.report import words
 
 _GRAVITY = (Verdict.LEAK, Verdict.GROWTH, Verdict.INCONCLUSIVE, Verdict.CLEAN)
@@ -15,28 +16,34 @@ _MOST_PROCESSES = 20_000  # that are listed
 
 
 def merge(reports: Sequence[Report]) -> Report:
-    """Each may be a merged one itself."""
+    """One report for the whole job. Any of `reports` may itself be a merged one."""
     if len(reports) == 1:
         return reports[0]
-    deciding = _deciding(reports)
+    deciding = sorted(_deciding(reports), key=lambda report: (_GRAVITY.index(report.verdict), -_work(report)))
     findings = _merged_findings(reports)
-    leader = min(deciding, key=lambda report: (_GRAVITY.index(report.verdict), -_work(report)))
+    leader = deciding[0]  # supplies the figures that cannot be merged, such as the loop
     if findings and findings[0].severity is not Severity.NOTE:
         leader = next(report for report in reports if any(_is_shown(f, findings[0]) for f in report.findings))
         leader = _with_time_left_for_all(leader, findings[0])
-    reason, processes = leader.reason, [process for report in reports for process in report.processes]
-    if reason and len(leader.processes) == 1 and len(processes) > 1:
-        reason = f"In {leader.processes[0].name}: {reason}"
-    return replace(
+    processes = [process for report in reports for process in report.processes]
+    merged = replace(
         leader,
         findings=tuple(findings),
-        reason=reason,
-        limits=tuple(dict.fromkeys(limit for report in deciding for limit in report.limits)),
+        limits=tuple(dict.fromkeys(limit for report in _deciding(reports) for limit in report.limits)),
         ending=" ".join(dict.fromkeys(filter(None, (report.ending for report in reports)))),
         collected=max((r.collected for r in reports if r.collected), key=lambda c: c.bytes, default=None),
         largest_holders=next(filter(None, (report.largest_holders for report in reports)), ()),
         processes=tuple(processes[-_MOST_PROCESSES:]),
     )
+    return conclude(merged, (_doubt(report, len(processes)) for report in deciding))
+
+
+def _doubt(report: Report, process_count: int) -> str:
+    """Why this report keeps the job from being called clean, or an empty string."""
+    if report.verdict is Verdict.CLEAN:
+        return ""
+    reason = report.reason or f"A saved report has the verdict {report.verdict}, but does not say why."
+    return f"In {report.processes[0].name}: {reason}" if len(report.processes) == 1 < process_count else reason
 
 
 def _deciding(reports: Sequence[Report]) -> list[Report]:

@@ -8,7 +8,7 @@ from enum import StrEnum
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from unleak.findings import FORMAT, Report
+from unleak.findings import FORMAT, Report, Severity
 
 _LARGEST_FILE = 16_000_000  # far above any report, and it keeps a checkpoint named by mistake out of memory
 _LARGEST_NUMBER = 2**64
@@ -37,9 +37,19 @@ def load(path: str, with_peak: type = Report) -> Any:
         raise UnreadableReport(error.strerror) from None
     if len(content) > _LARGEST_FILE:
         raise UnreadableReport(f"{_FOREIGN} (far too large)")
-    document = _parse(content)
-    _check_format(document)
-    return convert(document, with_peak if "peak" in document else Report, "")  # type: ignore[operator]
+    document = _checked(_parse(content))
+    if "peak" not in document or with_peak is Report:
+        return convert(document, Report, "")
+    if type(findings := document.get("findings")) is list:
+        document["findings"] = list(map(_from_peak, findings))
+    return convert(document, with_peak, "")
+
+
+def _from_peak(finding: object) -> object:
+    """In format 1, a finding of `unleak peak` has no severity, and calls its dead bytes `bytes`."""
+    if not isinstance(finding, dict):
+        return finding  # `convert` reports it
+    return finding | {"severity": Severity.NOTE.value, "dead_bytes": finding.get("bytes")}
 
 
 def _parse(content: bytes) -> object:
@@ -57,13 +67,14 @@ def _parse(content: bytes) -> object:
         raise UnreadableReport(f"it is truncated or damaged{where}") from None
 
 
-def _check_format(document: object) -> None:
+def _checked(document: object) -> dict[str, Any]:
     if not isinstance(document, dict) or type(number := document.get("format")) is not int or number < 1:
         raise UnreadableReport(f"{_FOREIGN} (no format number)")
     if number > FORMAT:
         raise UnreadableReport(f"it has format {number}, and this unleak reads format {FORMAT}. Upgrade unleak")
     if "verdict" not in document and "peak" not in document:
         raise UnreadableReport(f"{_FOREIGN} (no verdict)")
+    return document
 
 
 def convert(value: Any, annotation: Any, where: str) -> Any:

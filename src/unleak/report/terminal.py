@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from unleak.findings import Finding, Frame, Holder, Link, Report
+from unleak.findings import Finding, Frame, Holder, Link, Location, Report
 from unleak.report import grouping, process_names, words
 from unleak.sizes import size
 
@@ -163,7 +163,7 @@ def _equal_findings(group: grouping.EqualFindings, report_count: int, ascii_only
     for sighting in group.sightings:
         table.add_row(plain(sighting.name), plain(words.pace_beside(sighting.finding, sighting.report, gravest)))
     heading = _severity(gravest) + plain(f" in {group.report_count} of {report_count} reports:")
-    return Group(heading, Padding(table, (0, 0, 0, 2)), _diagnosis(gravest, ascii_only))
+    return Group(heading, Padding(table, (0, 0, 0, 2)), diagnosis(gravest, ascii_only))
 
 
 def _severity(finding: Finding) -> Text:
@@ -171,19 +171,24 @@ def _severity(finding: Finding) -> Text:
 
 
 def _finding(finding: Finding, report: Report, ascii_only: bool) -> RenderableType:
-    diagnosis = _diagnosis(finding, ascii_only)
+    body = diagnosis(finding, ascii_only)
     if where := process_names.where(finding, report):
-        diagnosis = Group(plain(where, "bold"), diagnosis)
+        body = Group(plain(where, "bold"), body)
     if len(report.findings) > 1 or finding.severity != report.verdict.value or set(finding.devices) - {"cpu"}:
         pace = words.pace(finding, report)
-        return Group(_severity(finding) + plain(f", {pace}:" if pace else ":"), diagnosis)
-    return diagnosis
+        return Group(_severity(finding) + plain(f", {pace}:" if pace else ":"), body)
+    return body
 
 
-def _diagnosis(finding: Finding, ascii_only: bool) -> RenderableType:
+def source_line(location: Location) -> Text:
+    return plain(words.place(location), "bold") + plain(f"   {location.source}")
+
+
+def diagnosis(finding: Finding, ascii_only: bool) -> RenderableType:
+    """The body of a finding, for every command: the line, the explanation, the references and the fix."""
     parts: list[RenderableType] = []
     if finding.blame:
-        parts.append(plain(words.place(finding.blame), "bold") + plain(f"   {finding.blame.source}"))
+        parts.append(source_line(finding.blame))
     elif finding.stack:
         parts.append(plain(words.function(finding.stack[0]), "bold"))
     parts.append(Paragraph(prose(words.explanation(finding))))
@@ -194,7 +199,7 @@ def _diagnosis(finding: Finding, ascii_only: bool) -> RenderableType:
     for holder in finding.other_holders:
         parts.append(Text())
         if holder.blame:
-            parts.append(plain(words.place(holder.blame), "bold") + plain(f"   {holder.blame.source}"))
+            parts.append(source_line(holder.blame))
         parts += [prose(words.also_held(holder)), Text(), chain_table(holder.chain, holder.cycle, ascii_only)]
     parts.append(Text())
     if finding.held_bytes is not None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import FunctionType
 
-from unleak.findings import Advice, Finding, Kind, Severity
+from unleak.findings import Advice, Finding
 from unleak.frameworks import FRAMEWORK_PACKAGES
 from unleak.heap import passive
 from unleak.heap.authors import Author
@@ -15,6 +15,7 @@ from unleak.heap.walk import Heap
 from unleak.journal import source
 from unleak.journal.gains import LineGains
 from unleak.journal.lines import Journal, Origins
+from unleak.kinds import Kind, Trait
 from unleak.protocol import NATIVE, Draft, Growth, LoopState, Moment
 from unleak.snapshot import advice, samples
 from unleak.snapshot.blame import BACKWARD_CALLS, Blame, Blamer
@@ -36,7 +37,6 @@ from unleak.thresholds import diagnosis as thresholds
 from unleak.thresholds.series import ENOUGH_RISES
 
 _MOST_SUSPECTS = 3
-_CURABLE = (Kind.STORED_DATA, Kind.KEPT_GRAPH, Kind.STORED_EXCEPTION, Kind.PILED_HOOKS)
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ class Explainer:
         blame = blamer.for_growth(sample.route, sample.kept)
         case = self._case(sample, blame)
         kind, words = classify(sample, self._gains(heap, growth), case, blamer, blame)
-        if kind in _CURABLE and (cure := own_cure(heap, sample.route)):
+        if Trait.CLEARABLE in kind.traits and (cure := own_cure(heap, sample.route)):
             fix, edits = (f"{words.fix} {cure[0]}", words.edits + cure[1]) if kind is Kind.KEPT_GRAPH else cure
             words = Advice(words.explanation, fix, edits)
         draft = self._draft(sample, kind, words, blame, case.library)
@@ -289,7 +289,7 @@ class Explainer:
                 return self._held(samples.through(heap, item), growth)
         line = self._evidence.gains.keeping_line() if self._evidence.gains and growth.devices[HOST] else None
         words = advice.unexplained_growth(has_line=line is not None)
-        finding = Finding.advised(Severity.LEAK, Kind.NATIVE_GROWTH, words, line.location if line else None)
+        finding = Finding.of(Kind.NATIVE_GROWTH, words, line.location if line else None)
         return Draft(recognise(finding, self._heap, [], self.blamer(self._heap), line))
 
     def _case(self, sample: Sample, blame: Blame | None) -> Case:
@@ -306,8 +306,7 @@ class Explainer:
             and len(links) > holder_link + 1
         ):
             links[-1] = replace(links[-1], made_at=blamer.definition(blame))
-        severity = Severity.GROWTH if kind is Kind.STORED_DATA else Severity.LEAK
-        finding = Finding.advised(severity, kind, words, blame and blame.location, tuple(links), library=library)
+        finding = Finding.of(kind, words, blame and blame.location, chain=tuple(links), library=library)
         nodes = heap.nodes[-2000:] if sample.first(Role.NODE) is not None else ()
         hides_memory = any(heap.shape(node).hides_memory(node) for node in nodes)
         return Draft(recognise(finding, heap, sample.references, blamer), holder_link, hides_memory=hides_memory)

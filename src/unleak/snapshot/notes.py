@@ -33,4 +33,4 @@ def spent_state(heap: Heap, blamer: Blamer) -> Iterator[Finding]:
         links, _ = chains.from_root(sample.references[:graph], sample.references[graph:])
         holder, node = chains.expression(sample.references[:graph]), heap.shape(ref.source)
         words = advice.spent_state(holder, node.wording, node.spell(*ref), nbytes)
-        yield Finding.advised(Severity.NOTE, Kind.CTX_STATE, words, blame and blame.location, tuple(links))
+        yield Finding.of(Kind.CTX_STATE, words, blame and blame.location, chain=tuple(links), severity=Severity.NOTE)

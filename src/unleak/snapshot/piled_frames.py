@@ -4,7 +4,7 @@ import threading
 from dataclasses import replace
 from types import CodeType, FrameType
 
-from unleak.findings import Finding, Kind, Link, Severity
+from unleak.findings import Finding, Kind, Link
 from unleak.frameworks.cures import THREAD_CURES
 from unleak.heap import frames, passive
 from unleak.heap.authors import Author, package_name
@@ -28,9 +28,7 @@ def explain_frames(site: Site, sample: Sample, blamer: Blamer) -> Draft:
         outermost = site.root.frame or root.frame  # which is at the call
         call = source.locate(outermost.f_code.co_filename, outermost.f_lineno)
         chain = (Link("<stack>", f"frame of {root.name}()"), *links)
-        finding = Finding.advised(
-            Severity.LEAK, Kind.STORED_EXCEPTION, advice.endless_recursion(root.name), call, chain
-        )
+        finding = Finding.of(Kind.STORED_EXCEPTION, advice.endless_recursion(root.name), call, chain=chain)
         return Draft(finding, 0, "frame")
     stack = list(frames.stack(root.innermost))
     own = next((frame for frame in stack if heap.authors.of_frame(frame) is Author.USER), None)
@@ -42,9 +40,7 @@ def explain_frames(site: Site, sample: Sample, blamer: Blamer) -> Draft:
     words = advice.stranded_thread(waits_in, place.line if place and blame else None, library)
     functions = (f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}" for frame in stack)
     words = words._replace(fix=next(filter(None, map(THREAD_CURES.get, functions)), words.fix))
-    finding = Finding.advised(
-        Severity.LEAK, Kind.STRANDED_THREAD, words, blame.location if blame else place, library=library
-    )
+    finding = Finding.of(Kind.STRANDED_THREAD, words, blame.location if blame else place, library=library)
     return Draft(replace(finding, chain=(Link("<threads>", "running thread"), *links[:11])), 0, "thread")
 
 
