@@ -6,19 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from unleak.findings import Location, Withheld
+from unleak.findings import Finding, Location, Withheld
 from unleak.fix import files, rewriting, trials
 from unleak.fix.files import Originals, Sources
 from unleak.fix.sameness import Expectation
 from unleak.fix.trials import TrialRun, TrialRunner
 from unleak.peak.measuring import PeakJob
-from unleak.peak.results import DeadMemory, PeakReport
+from unleak.peak.results import PeakReport
 from unleak.sizes import size
 from unleak.thresholds import peak as thresholds
 
 
 class Rejection(NamedTuple):
-    finding: DeadMemory
+    finding: Finding
     reason: str
 
 
@@ -30,7 +30,7 @@ class Lowered:
     last_error: str
     originals: Sources
     edited: Sources = field(default_factory=dict)
-    accepted: list[DeadMemory] = field(default_factory=list)
+    accepted: list[Finding] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
     evidence: list[str] = field(default_factory=list)
     doubt: str = ""
@@ -72,14 +72,15 @@ class PeakSearch:
 
     def _try(
         self,
-        added: list[DeadMemory],
+        added: list[Finding],
         promised: int,
         first: TrialRun[PeakReport],
         expectation: Expectation,
         outcome: Lowered,
     ) -> str:
         """Why they fail, if they do."""
-        self._tell(f"Trying {len(added)} edits together" if added[1:] else f"Trying line {added[0].blame.line}'s edit")
+        line = added[0].changes[0].location.line
+        self._tell(f"Trying {len(added)} edits together" if added[1:] else f"Trying line {line}'s edit")
         if not (edited := with_changes([*outcome.accepted, *added], self._originals)):
             return "it clashes with another edit"
         loop = files.moved(Location(*self._job.settings.loop), self._originals.read, edited)
@@ -100,7 +101,7 @@ class PeakSearch:
         return ""
 
 
-def with_changes(findings: Sequence[DeadMemory], originals: Originals) -> Sources:
+def with_changes(findings: Sequence[Finding], originals: Originals) -> Sources:
     """Empty unless every change could be made. They go from the bottom up, so that few lines move."""
     edited: Sources = {}
     changes = dict.fromkeys(change for finding in findings for change in finding.changes)

@@ -32,7 +32,7 @@ def print_lowering(outcome: Lowered, stream: TextIO) -> None:
     headline = _verdict(outcome) + plain(f", the peak fell from {before} to {after}.")
     sections: list[RenderableType] = []
     for finding, reason in (*((finding, "") for finding in outcome.accepted), *outcome.rejected):
-        lines = [plain(words.place(finding.blame), "bold") + plain(f"   {finding.blame.source}")]
+        lines = [terminal.source_line(finding.blame)] if finding.blame else []
         lines += [prose(finding.explanation), *[plain("Left out: ", "bold") + plain(f"{reason}.")] * bool(reason)]
         sections.append(Group(*lines))
     sections += [Group(*_evidence(outcome))] if outcome.edited else []

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from unleak.findings import Finding, Kind
+from unleak.findings import Finding
 from unleak.judge.attribution import attributed
 from unleak.judge.events import Criteria
 from unleak.judge.fingerprints import with_fingerprint
@@ -11,17 +11,9 @@ from unleak.judge.needed import weigh
 from unleak.judge.nests import NestRecord
 from unleak.judge.proved import with_proof
 from unleak.judge.time_left import steps_left
+from unleak.kinds import Trait
 from unleak.protocol import Growth
 from unleak.thresholds.growth import EVERY_STEP_SHARE
-
-_ALWAYS_WRONG = (
-    Kind.KEPT_GRAPH,
-    Kind.GROWING_GRAPH,
-    Kind.PENDING_EXPRESSION,
-    Kind.KEPT_TAPE,
-    Kind.PILED_HOOKS,
-    Kind.HIDDEN_CYCLE,
-)
 
 
 def findings_of(
@@ -34,7 +26,7 @@ def findings_of(
         found = _finished(nest, measured, growth)
         is_large = found.bytes_per_step >= criteria.least_data_rate * nest.steps_in(found)
         finding = weigh(found, growth, nest, steps_left([found], free_memory)[0], has_finished)
-        if finding and (is_large or finding.kind in _ALWAYS_WRONG):
+        if finding and (is_large or Trait.NEVER_INTENDED in finding.kind.traits):
             findings.append((measured, with_fingerprint(finding, criteria.accepted)))
     return findings
 

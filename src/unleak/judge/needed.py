@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from unleak.findings import Finding, Kind, Severity
 from unleak.judge.nests import NestRecord
+from unleak.kinds import Trait
 from unleak.protocol import Draft, Growth
 from unleak.sizes import size
 from unleak.thresholds import judging as thresholds
 from unleak.thresholds.growth import EVERY_STEP_ITEMS
 
-_GRAPHS = (Kind.KEPT_GRAPH, Kind.GROWING_GRAPH, Kind.CTX_STATE)
 _SMALLER_GRAPHS = "Nothing leaks. To lower the peak, run backward on shorter spans, or use checkpointing."
 
 
@@ -26,7 +26,7 @@ def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float,
     if growth.is_temporary:
         finding = _with(finding, f"It reaches {size(held)} before it is freed, after the loop.")
         is_checked = state.is_checked or (state.is_call and not draft.awaits_backward)  # no check falls within a line
-        is_unused = finding.kind in _GRAPHS and is_checked and bool(growth.witnesses)
+        is_unused = Trait.GRAPH in finding.kind.traits and is_checked and bool(growth.witnesses)
         return finding if is_unused and held >= thresholds.MAJOR_GAIN else _note(finding, held)
     if draft.is_state and (is_over or state.has_ended):
         return _note(_with(finding, f"It is the loop's working state, and reached {size(held)}."), held)

@@ -15,6 +15,7 @@ from unleak.judge.finishing import cause
 from unleak.judge.merging import MOST_FINDINGS, rank
 from unleak.judge.nests import NestRecord, footprint, watched
 from unleak.judge.time_left import steps_left
+from unleak.kinds import Trait
 from unleak.protocol import Growth
 from unleak.thresholds import judging as thresholds
 from unleak.thresholds.growth import MOST
@@ -51,7 +52,7 @@ def _with_time_left(report: Report, nests: list[NestRecord], free_memory: dict[s
         return report
     report = replace(report, loop=loop)
     steps, device = steps_left([finding for finding in growing if finding.loop == loop], free_memory)
-    if steps == math.inf or growing[0].kind is Kind.WAITING_CYCLE:  # which Python's collector frees in time
+    if steps == math.inf or Trait.SELF_LIMITING in growing[0].kind.traits:
         return report
     period = next(nest for nest in nests if loop in map(nest.loop, nest.moment.loops)).period(loop)
     return replace(report, steps_left=int(steps), seconds_left=int(steps * period), runs_out_on=device)
