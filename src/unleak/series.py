@@ -54,7 +54,7 @@ class _Result(NamedTuple):
 
 
 def estimate(points: Sequence[Point], least_rate: float = 0.0, noise: float = 0.0) -> Trend:
-    """Growth slower than `least_rate` is flat, and so is a gain within `noise`, the known drift of the meter.
+    """Growth slower than `least_rate` is flat, and so is a gain within `noise`, the known drift of the measure.
 
     The steps must not fall. With no two different steps nothing is ruled out, and `high` is infinite.
     """
@@ -124,11 +124,11 @@ class _Floor:
             lateness = self._lateness()
             # Not the gain itself, which may hold a jump.
             gain = min(self._gain(start), rate * self._steps(start))
-            if lateness < 1 and gain > max(noise, thresholds.GROWTH_SWINGS * self.swing) and self._keeps_pace(rate):
+            if lateness < 1 and gain > max(noise, thresholds.MARGIN * self.swing) and self._keeps_pace(rate):
                 if rate < least_rate:
                     return _Result(Answer.FLAT, self.points[start], rate + error)
                 return _Result(Answer.GROWS, self.points[start], rate + error, rate, max(0.0, rate - error))
-            has_stopped = has_stopped and lateness >= thresholds.STOPPED_FACTOR
+            has_stopped = has_stopped and lateness >= thresholds.MARGIN
         if has_stopped or self._ends_nearly_level(noise):
             return self._flat(noise)
         pace = self._latest_pace()
@@ -159,7 +159,7 @@ class _Floor:
                 rises.append(index)
         while pauses := self._pauses(rises):
             *_, second, longest = sorted([0.0, *pauses])
-            if longest <= max(thresholds.BREAK_SHARE * self._steps(rises[0]), thresholds.BREAK_FACTOR * second):
+            if longest <= max(thresholds.BREAK_SHARE * self._steps(rises[0]), thresholds.OUTLIER_FACTOR * second):
                 break
             del rises[: pauses.index(longest) + 1]
         return rises
@@ -177,7 +177,7 @@ class _Floor:
             return rate, error, True
         for start in (warm, max(0, first - 1)):
             counted, counted_error = _theil_sen(_split_at_gaps([points[start:jump], points[jump:]]))
-            if 0 < counted <= thresholds.COUNTED_FACTOR * rate:
+            if 0 < counted <= thresholds.MARGIN * rate:
                 return counted, counted_error, True
         return rate, max(error, rate * (1 - 1 / thresholds.ESTIMATE_FACTOR)), False
 
@@ -185,7 +185,7 @@ class _Floor:
         """The point after a one-off jump, or the index past the end if there is none."""
         ends = [start, *(rise for rise in self.rises if rise > start)]
         *_, (second, _), (steepest, end) = sorted((self._pace(a, b), b) for a, b in itertools.pairwise(ends))
-        is_jump = steepest > thresholds.JUMP_FACTOR * second and self._gain(end - 1, end) > self.swing
+        is_jump = steepest > thresholds.OUTLIER_FACTOR * second and self._gain(end - 1, end) > self.swing
         return end if is_jump else self.last + 1
 
     def _lump(self) -> float:
@@ -202,7 +202,7 @@ class _Floor:
             return math.inf
         pause = max(self._pauses(self.rises))
         has_paused = pause > 0 or self.rises[0] > 1
-        wait = max(self._lump() / rate, pause) * (thresholds.LATE_LUMPS if has_paused else 1)
+        wait = max(self._lump() / rate, pause) * (thresholds.MARGIN if has_paused else 1)
         wait += thresholds.LEVEL_SWINGS * self.swing / rate
         return idle / wait / (1 if is_counted else thresholds.ESTIMATE_FACTOR)
 
@@ -226,9 +226,8 @@ class _Floor:
 
     def _is_level_from(self, start: int) -> bool:
         """Whether enough of the series follows this point to show that it is level."""
-        return self.last - start >= thresholds.LEVEL_INTERVALS or self._steps(
-            start
-        ) >= thresholds.LEVEL_SHARE * self._steps(0)
+        has_enough_points = len(self.points[start:]) >= thresholds.ENOUGH_RISES
+        return has_enough_points or self._steps(start) >= thresholds.LEVEL_SHARE * self._steps(0)
 
     def _ends_nearly_level(self, noise: float) -> bool:
         span = thresholds.NEARLY_LEVEL_SHARE * self._steps(0)
@@ -236,7 +235,7 @@ class _Floor:
         return self._gain(start) <= thresholds.LEVEL_SWINGS * self.swing + noise
 
     def _bound(self, start: int, noise: float) -> float:
-        return (self._gain(start) + thresholds.GROWTH_SWINGS * self.swing + noise) / self._steps(start)
+        return (self._gain(start) + thresholds.MARGIN * self.swing + noise) / self._steps(start)
 
     def _flat(self, noise: float) -> _Result:
         """The bound holds from the point that makes it tightest, which leaves out warm-up and jumps."""
@@ -263,7 +262,7 @@ def _without_spike(points: list[Point]) -> list[Point]:
     others = points[:spike] + points[spike + 1 :]
     if len(points) < thresholds.SPIKE_POINTS:
         usual = max(point.value for point in others) - min(point.value for point in others)
-    return others if len(others) > thresholds.ENOUGH_RISES and highest > thresholds.SPIKE_FACTOR * usual else points
+    return others if len(others) > thresholds.ENOUGH_RISES and highest > thresholds.OUTLIER_FACTOR * usual else points
 
 
 def _block_minima(points: Sequence[Point], swing: float) -> list[Point]:

@@ -145,16 +145,28 @@ def test_orphans_that_pass_to_the_meter_are_one_growth(is_freed):
 
 @pytest.mark.parametrize("rate", [0, 160_000])
 @pytest.mark.parametrize("moved_at", [8, 11, 20])
-def test_an_old_object_that_passes_for_an_orphan_hides_no_growth(moved_at, rate):
+@pytest.mark.parametrize("moved", [660_000, 50_000_000])
+def test_an_old_object_that_passes_for_an_orphan_hides_no_growth(moved, moved_at, rate):
     template, summaries = RECORDED["kept number"][0], []
     root = next(site for site in template.sites.values() if site.parent is None)
     for step in (2, 5, 8, 11, 20, 30):
-        seen = 660_000 * (step >= moved_at)
+        seen = moved * (step >= moved_at)
         loops = {key: replace(state, iterations=step) for key, state in template.moment.loops.items()}
         moment = replace(template.moment, loops=loops, closing=step == 30)
         sites = {1: root._replace(label="ELSEWHERE", total=seen)}
         summaries.append(replace(template, moment=moment, sites=sites, unexplained={"allocated": rate * step - seen}))
     assert [round(growth.trend.rate) for growth in find_growth(summaries)] == ([rate] if rate else [])
+
+
+def test_garbage_that_waits_for_the_collector_is_not_taken_for_native_growth():
+    template, summaries = RECORDED["kept number"][0], []
+    root = next(site for site in template.sites.values() if site.parent is None)
+    for step in (2, 5, 8, 11, 20, 40, 80):
+        loops = {key: replace(state, iterations=step) for key, state in template.moment.loops.items()}
+        sites = {1: root._replace(label="WAITING_CYCLE", total=100_000 * step)}
+        moment = replace(template.moment, loops=loops)
+        summaries.append(replace(template, moment=moment, sites=sites, unexplained={"allocated": 500 * step}))
+    assert find_growth(summaries) == []
 
 
 @pytest.mark.parametrize("rate", [0, 80_000])

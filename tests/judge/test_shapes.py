@@ -110,13 +110,19 @@ def test_the_rate_of_a_sawtooth_that_drifts(period, dropped):
 
 
 @pytest.mark.parametrize(
-    ("is_library_call", "is_concurrent", "buffers", "is_open"),
-    [(True, True, {}, False), (False, True, {}, True), (True, False, {}, True), (True, True, {"cpu": ITEM}, True)],
+    ("is_library_call", "is_concurrent", "buffers", "items", "is_open"),
+    [
+        (True, True, {}, 20, False),
+        (True, True, {"cpu": ITEM}, 1, False),
+        (True, True, {"cpu": ITEM}, 20, True),
+        (False, True, {}, 1, True),
+        (True, False, {}, 1, True),
+    ],
 )
-def test_two_late_rises_are_left_open_unless_they_are_a_servers_requests(
-    is_library_call, is_concurrent, buffers, is_open
+def test_two_late_rises_are_left_open_unless_they_are_steps_under_way(
+    is_library_call, is_concurrent, buffers, items, is_open
 ):
-    program = Program(lambda step: 1 + (step > 43) + (step > 46))
+    program = Program(lambda step: 1 + items * ((step > 43) + (step > 46)))
     program.run(program.loop(), 49)
     summaries = []
     for summary in program.summaries:

@@ -1,4 +1,4 @@
-"""Gives what only the meters show, and what no root leads to, to the holder that is seen to keep it."""
+"""Adds untraceable growth, which is in native memory or in orphans, to the leak most likely to own it."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from unleak.thresholds.growth import MOST
 
 
 def attributed(nest: NestRecord) -> list[Growth]:
-    """The explained growths, each with its share of those."""
+    """The explained growths, with the untraceable growth added to its owner."""
     shares = [(growth, nest.drafts[growth.key].real_share) for growth in nest.growths if growth.key in nest.drafts]
     explained = [growth if share == 1 else _scaled(growth, share) for growth, share in shares if share]
     orphans = [growth for growth in nest.growths if growth.is_orphan]
@@ -46,14 +46,14 @@ def _freed_with_it(nest: NestRecord, growth: Growth, orphans: list[Growth]) -> f
         return 0
     proof, rate = nest.proofs[growth.key][0], _rate(nest, growth, [_as_proved(nest, orphan) for orphan in orphans])
     surplus = (proof.freed / max(proof.expected, 1) - 1) * growth.trend.rate
-    if proof.diagnosis and not orphans:  # the meters were too unsteady to show the rest of this cache
+    if proof.diagnosis and not orphans:  # total memory was too unsteady to show the rest of this cache
         return max(surplus, 0) if growth.key != NATIVE else 0
     is_large = rate >= thresholds.ORPHANS_RATE_SHARE * growth.trend.rate
     return min(surplus, rate) if is_large and surplus >= MOST * rate else 0
 
 
 def _as_proved(nest: NestRecord, growth: Growth) -> Growth:
-    """Resident memory can rise by much more than dropping its holder frees."""
+    """Cap the rate at what the proof freed, since resident memory can rise by much more than its holder keeps."""
     proof, steps = nest.proofs.get(growth.key, (None, None))
     if not (proof and steps and proof.hidden_holder):
         return growth
@@ -61,7 +61,7 @@ def _as_proved(nest: NestRecord, growth: Growth) -> Growth:
 
 
 def _rate(nest: NestRecord, growth: Growth, others: list[Growth]) -> float:
-    """That of the others, by the steps of `growth`."""
+    """The summed rate of `others`, per step of the loop of `growth`."""
     loops = nest.moment.loops
     return sum(other.trend.rate * loops[other.loop].iterations for other in others) / loops[growth.loop].iterations
 

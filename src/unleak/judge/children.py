@@ -1,4 +1,4 @@
-"""Growth in a child process that no snapshot shows: only its meter is seen, or it copies its parent's pages."""
+"""Growth in a child process that no snapshot shows: it has no agent, or it copies its parent's pages."""
 
 from dataclasses import dataclass, field, replace
 
@@ -22,7 +22,7 @@ class ChildGrowth:
     host: str = ""
 
     def report(self) -> Report:
-        """Where there are no steps by which to give its rate."""
+        """The child's own report, in bytes per second, for a job that has no steps."""
         finding = replace(self.finding(None, 0), bytes_per_second=round(self.bytes_per_second), process=self.name)
         process = Process(self.name, self.pid, self.host, Verdict.GROWTH)
         return conclude(Report(findings=(finding,), seconds=self.gain / self.bytes_per_second, processes=(process,)))
@@ -52,7 +52,7 @@ class ChildHistory:
     readings: list[Point] = field(default_factory=list)  # resident bytes against seconds
 
     def add(self, seconds: float, nbytes: int) -> None:
-        """The readings stay evenly spaced, and few."""
+        """Add a reading, and keep the readings few and evenly spaced."""
         readings = self.readings
         if len(readings) > _MOST_READINGS:
             del readings[1::2]
@@ -60,7 +60,7 @@ class ChildHistory:
             readings.append(Point(seconds, nbytes))
 
     def growth(self, snapshots: int) -> ChildGrowth | None:
-        """Only if it worked beside the loop. One that the program waited for, such as a compiler, may grow."""
+        """None unless the child ran beside the loop. One that the program waited for, such as a compiler, may grow."""
         life = self.readings[-1].step - self.readings[0].step if self.readings else 0
         if snapshots - self.snapshots_before < thresholds.SNAPSHOTS and life < thresholds.SECONDS:
             return None
@@ -76,9 +76,9 @@ def copying_note(copied: Copied) -> Finding:
     return Finding(
         Severity.NOTE,
         Kind.COPIED_PAGES,
-        f"This worker's own memory has grown by {size(copied.bytes)}. That is copying, and not a leak: it shares "
-        f"`{copied.name}` with its parent, and to read an item changes a reference count, which copies its page. "
-        "It stops once each worker has a copy of them all.",
+        f"This worker's private memory has grown by {size(copied.bytes)}, but nothing leaks. It shares "
+        f"`{copied.name}` with its parent, and reading an item changes its reference count, so the system copies that "
+        "page of memory. The growth stops once each worker has its own copy.",
         f"Keep `{copied.name}` in an array of numbers or bytes, a tensor or an Arrow table.",
         chain=(Link(copied.name, copied.kind, f"{copied.length:,} items"),),
     )

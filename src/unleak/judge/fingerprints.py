@@ -9,7 +9,7 @@ from unleak.findings import Finding, Kind, Severity
 
 
 def with_fingerprint(finding: Finding, accepted: Collection[str]) -> Finding:
-    # A line that only the meter has pointed to is not found in every run.
+    # A line that was found only from changes in allocated memory is not found in every run.
     is_by_meter = finding.kind is Kind.NATIVE_GROWTH and not (finding.chain or finding.known_leak)
     if finding.blame and not is_by_meter:
         parts = [os.path.basename(finding.blame.file), "".join(finding.blame.source.split())]

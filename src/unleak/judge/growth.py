@@ -1,4 +1,4 @@
-"""Compares the snapshots of one nest of loops, and finds the places where memory accumulates."""
+"""Compares the snapshots of one nest of loops, and finds the reference paths at which memory accumulates."""
 
 import itertools
 import statistics
@@ -13,17 +13,17 @@ from unleak.judge.unexplained import unexplained_growth
 from unleak.protocol import Gain, Growth, LoopState, Summary
 from unleak.series import Answer, Point, Trend, estimate
 from unleak.thresholds import growth as thresholds
-from unleak.thresholds.series import ENOUGH_RISES
+from unleak.thresholds.series import ENOUGH_RISES, ESTIMATE_FACTOR
 
 
 def find_growth(summaries: list[Summary]) -> list[Growth]:
-    """Each accumulation point once, largest first, measured by the loop that suits it best."""
+    """Each growing path once, largest first, with its rate in the steps of the loop that makes it grow."""
     histories = all_histories(summaries)
     repeated = [h for h in histories if h.outer_steps or h.state.passes > 1 or _has_left_calls(h)]
     best: dict[int, tuple[tuple[bool, bool, float, int], Growth]] = {}
     for history in (*histories, *(LoopHistory(summaries, h.loop, in_first_pass=True) for h in repeated)):
         for growth in _growths(history) if history.is_long_enough else ():
-            is_rare = 0 < growth.items_per_step < thresholds.EVERY_STEP_ITEMS
+            is_rare = 0 < growth.items_per_step < thresholds.MOST
             every_step = growth.trend.share >= thresholds.EVERY_STEP_SHARE and not is_rare
             rank = (not growth.is_temporary, every_step, history.state.steps_per_pass, -history.depth)
             if growth.key not in best or rank > best[growth.key][0]:
@@ -39,12 +39,10 @@ def _has_left_calls(history: LoopHistory) -> bool:
 
 
 def per_pass(growth: Growth, loops: dict[int, LoopState]) -> Growth:
-    """One item for each pass of the loop belongs to the loop around it, even if that had too few snapshots."""
+    """Convert growth of one item for each pass of a loop to the outer loop's steps, even if that had few snapshots."""
     outer, steps = loops[growth.loop].parent, loops[growth.loop].steps_per_pass
-    fewest, most = thresholds.ITEMS_PER_PASS
-    is_about_one = (
-        growth.items_per_step < thresholds.EVERY_STEP_ITEMS and fewest <= growth.items_per_step * steps <= most
-    )
+    fewest, most = 1 / ESTIMATE_FACTOR, ESTIMATE_FACTOR  # since the steps of a pass may be an estimate
+    is_about_one = growth.items_per_step < thresholds.MOST and fewest <= growth.items_per_step * steps <= most
     if outer is None or growth.rises_within_pass or not is_about_one:
         return growth
     scale = 1 / growth.items_per_step
@@ -72,13 +70,13 @@ def is_made_anew(history: LoopHistory, members: set[int], summaries: list[Summar
 
 
 def is_sawtooth(sizes: list[Point], levels: list[Point]) -> bool:
-    """A few snapshots of a sawtooth can look like a ramp."""
+    """Whether the frequent readings of total memory show a sawtooth, which in a few snapshots can look like a ramp."""
     dense = _dense_trend(sizes, levels)
     return dense is not None and dense.answer is Answer.FLAT
 
 
 def _dense_trend(sizes: list[Point], levels: list[Point]) -> Trend | None:
-    """The meter's, which is read far more often, where the sizes rise and fall and are most of what it shows."""
+    """The trend of total memory, which is read far more often. None unless `sizes` go up and down, and dominate it."""
     is_monotone = all(a.value <= b.value for a, b in itertools.pairwise(sizes))
     if len(levels) < thresholds.DENSE_FACTOR * len(sizes) or is_monotone:
         return None
@@ -89,7 +87,7 @@ def _dense_trend(sizes: list[Point], levels: list[Point]) -> Trend | None:
 
 def _growths(history: LoopHistory) -> Iterator[Growth]:
     holders: dict[int, list[int]] = defaultdict(list)
-    settled: set[int] = set()  # sites at or below an accumulation point
+    settled: set[int] = set()  # paths that grow. What lies below them is part of that growth
     for key in history.changed_sites():
         site, ancestors = history.latest(key), history.ancestors(key)
         if not settled.isdisjoint(ancestors):
@@ -120,7 +118,7 @@ def _growths(history: LoopHistory) -> Iterator[Growth]:
 
 
 def _moved_orphans(history: LoopHistory, is_alone: bool) -> Iterator[Growth]:
-    """A collection can put an old holder among the young objects, and its items then change their path."""
+    """Find orphans that grow while changing their path, as they do when a collection makes their old holder visible."""
     last = history.summaries[-1]
     root = next((k for k, site in last.sites.items() if site.parent is None and site.label == Anchor.ELSEWHERE.name), 0)
     if (trend := _confirmed_by_meter(history.series(root, "total"), history.levels, is_alone)) is None:
@@ -140,10 +138,10 @@ def _moved_orphans(history: LoopHistory, is_alone: bool) -> Iterator[Growth]:
 
 
 def _confirmed_by_meter(orphans: list[Point], levels: list[Point], is_alone: bool) -> Trend | None:
-    """The growth of all orphans. Their size jumps when old objects pass for young, so the meter caps its rate.
+    """The growth of all orphans. Their size jumps when old objects are taken for new, so total memory caps its rate.
 
     Such jumps can also make a steady rise seem to level off. Where nothing else grows (`is_alone`), it is therefore
-    enough that the orphans keep up with the meter.
+    enough that the orphans keep up with total memory.
     """
     trend = growing(orphans, thresholds.LEAST_ORPHAN_RATE)
     if trend and is_unbroken(orphans, trend) and (metered := growing(levels, thresholds.MOST * trend.rate)):
@@ -232,7 +230,7 @@ def _growth(
         least_rate = thresholds.LEAST_RATE  # such orphans may be the program's own, in items that were skipped
     if trend is None or trend.rate < least_rate:
         return
-    if is_orphan and not is_graph and not is_unbroken(points, trend):  # old objects pass for young now and then
+    if is_orphan and not is_graph and not is_unbroken(points, trend):  # a jump may be old objects taken for new
         return
     if test is growing and (
         _ends_with_each_pass(history, set(members), trend, size) or is_made_anew(history, set(members))
@@ -266,7 +264,7 @@ def _growth(
 
 
 def _ends_with_each_pass(history: LoopHistory, members: set[int], trend: Trend, size: Callable[[Summary], int]) -> bool:
-    """Snapshots from different phases of the passes can look like a ramp. Those at their ends compare."""
+    """Whether each pass frees what it built up. Only the snapshots at the ends of passes can tell."""
     start = history.step(history.summaries[trend.start])
     ends = [summary for summary in history.outer_steps if history.step(summary) >= start]
     if len(ends) < 2:

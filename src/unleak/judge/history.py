@@ -14,7 +14,7 @@ from unleak.thresholds.series import ENOUGH_RISES
 
 @final
 class LoopHistory:
-    """Those taken by the loop or by a loop around it, or with `in_first_pass` only the loop's own in that pass."""
+    """The snapshots taken by a loop or the loops around it. With `in_first_pass`, only its own in its first pass."""
 
     def __init__(self, summaries: list[Summary], loop: int, in_first_pass: bool = False) -> None:
         self.loop = loop
@@ -49,20 +49,20 @@ class LoopHistory:
         return next(summary.sites[key] for summary in reversed(self.summaries) if key in summary.sites)
 
     def ancestors(self, key: int) -> list[int]:
-        """Nearest first."""
+        """The paths that lead to this one, nearest first."""
         found: list[int] = []
         while (parent := self.latest(found[-1] if found else key).parent) is not None:
             found.append(parent)
         return found
 
     def changed_sites(self) -> list[int]:
-        """Those that were once smaller, parents first. A closing snapshot may lack a site that the one before has."""
+        """The paths that were once smaller, parents first. The snapshot after the loop may lack some."""
         recent = self.summaries[-2].sites | self.summaries[-1].sites
         changed = [key for key, site in recent.items() if any(field(s, key) < site.total for s in self.summaries)]
         return sorted(changed, key=lambda key: len(self.ancestors(key)))
 
     def comparable(self, key: int) -> list[Summary]:
-        """When a loop ends, its generator or its callee's locals are gone. That is no sign of a reset."""
+        """The summaries for one path. Its absence after the loop is no reset: its local variables are gone."""
         last = self.summaries[-1]
         return self.summaries[:-1] if last.moment.closing and key not in last.sites else self.summaries
 
@@ -85,7 +85,7 @@ class LoopHistory:
 
 
 def all_histories(summaries: list[Summary]) -> list[LoopHistory]:
-    """A loop that has had only one snapshot of its own is part of another's step."""
+    """One for each loop that has taken several snapshots. Any other is part of another loop's step."""
     counts = Counter(summary.moment.pacer for summary in summaries)
     return [LoopHistory(summaries, loop) for loop, count in counts.items() if count > 1]
 
@@ -108,7 +108,7 @@ def growing(points: list[Point], least_rate: float = 0.0, noise: float = 0.0) ->
 
 
 def is_unbroken(points: list[Point], trend: Trend) -> bool:
-    """For noisy measures: each of the latest parts keeps up a fair share of the rate."""
+    """Whether each of the latest parts of a noisy series keeps up a fair share of the rate."""
     ends = points[-1:]
     for point in reversed(points):
         if ends[0].step - point.step >= thresholds.UNBROKEN_PART * trend.steps:

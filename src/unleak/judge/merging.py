@@ -69,7 +69,7 @@ def _merged_findings(reports: Sequence[Report]) -> list[Finding]:
 
 
 def _cause(finding: Finding) -> Hashable:
-    """Without the folder, which may differ between machines."""
+    """Equal for the same leak in several processes. A file's folder may differ between machines."""
     if finding.blame:
         return finding.kind, os.path.basename(finding.blame.file), finding.blame.line
     start = finding.chain[: 1 + finding.cycle]
@@ -79,7 +79,7 @@ def _cause(finding: Finding) -> Hashable:
 
 
 def _as_one(findings: list[Finding]) -> Finding:
-    """The gravest stands for all. Among equals it is a typical one, and one with a proof."""
+    """Choose the finding that stands for all: the gravest, and among those a typical one with a proof."""
     gravest = min(findings, key=rank).severity
     equals = sorted((finding for finding in findings if finding.severity is gravest), key=rank)
     usual = statistics.mode(map(_loop_line, reversed(equals)))  # in a tie, the shortest step
@@ -99,7 +99,7 @@ def _is_shown(finding: Finding, merged: Finding) -> bool:
 
 
 def _with_time_left_for_all(report: Report, merged: Finding) -> Report:
-    """Those on one machine fill its memory together. A name that comes again is a successor, and not one more."""
+    """Processes on one machine fill its memory together. A repeated name is a replacement, so it counts once."""
     own = next(finding.shares for finding in report.findings if _is_shown(finding, merged))
     if not own or report.steps_left is None or report.runs_out_on != "cpu":
         return report
@@ -115,7 +115,7 @@ def _machines_rate(shares: Sequence[Share], like: Share) -> int:
 
 
 def of_process(report: Report, process: Process) -> Report:
-    """The report of a single one, with its name on everything."""
+    """The report of a single process, with its name on each finding."""
     findings = tuple(replace(f, process=process.name, shares=(_share(f, process),)) for f in report.findings)
     return replace(report, findings=findings, processes=(process,))
 

@@ -1,4 +1,4 @@
-"""Memory that grows is no leak if the program needs it, or shows where it stops. It gets a note where it is large."""
+"""Growth is no leak if the program needs the memory, or limits it. It is then only a note, and only if it is large."""
 
 from dataclasses import replace
 
@@ -8,13 +8,13 @@ from unleak.kinds import Trait
 from unleak.protocol import Draft, Growth
 from unleak.sizes import size
 from unleak.thresholds import judging as thresholds
-from unleak.thresholds.growth import EVERY_STEP_ITEMS
+from unleak.thresholds.growth import MOST
 
 _SMALLER_GRAPHS = "Nothing leaks. To lower the peak, run backward on shorter spans, or use checkpointing."
 
 
-def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float, is_over: bool) -> Finding | None:
-    """None if it is not worth a word. `is_over` says that the program has run to its end."""
+def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float, has_finished: bool) -> Finding | None:
+    """The finding with its final severity, or None to drop it. `has_finished` says that the program has ended."""
     draft, state = nest.drafts[growth.key], nest.state(growth.loop)
     held = max(nbytes for _, nbytes in growth.history)
     if held <= thresholds.USED_FACTOR * nest.used.get(growth.key, 0):
@@ -25,13 +25,13 @@ def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float,
         return None
     if growth.is_temporary:
         finding = _with(finding, f"It reaches {size(held)} before it is freed, after the loop.")
-        is_checked = state.is_checked or (state.is_call and not draft.awaits_backward)  # no check falls within a line
+        is_checked = state.is_checked or (state.is_call and not draft.awaits_backward)  # no snapshot is taken mid-line
         is_unused = Trait.GRAPH in finding.kind.traits and is_checked and bool(growth.witnesses)
         return finding if is_unused and held >= thresholds.MAJOR_GAIN else _note(finding, held)
-    if draft.is_state and (is_over or state.has_ended):
-        return _note(_with(finding, f"It is the loop's working state, and reached {size(held)}."), held)
+    if draft.is_state and (has_finished or state.has_ended):
+        return _note(_with(finding, f"Each step works on this value, and it reached {size(held)}."), held)
     if draft.is_librarys_garbage:
-        explanation = f"The steps leave {finding.library}'s own cycles behind. Python's collector frees them in time."
+        explanation = f"Each step leaves reference cycles in {finding.library}, which Python's collector frees in time."
         fix = "Nothing leaks. Calling `gc.collect()` afterwards would lower the peak."
         return _note(replace(finding, explanation=explanation, fix=fix), held)
     return _bounded(finding, growth, draft, steps_left)
@@ -40,7 +40,7 @@ def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float,
 def _could_be_in_flight(growth: Growth) -> bool:
     """The number of steps that are under way at a snapshot varies, and by chance may rise a few times in a row."""
     items = growth.items_per_step * growth.trend.steps
-    return 0 < items < thresholds.MOST_IN_FLIGHT and growth.items_per_step < EVERY_STEP_ITEMS
+    return 0 < items < thresholds.MOST_IN_FLIGHT and growth.items_per_step < MOST
 
 
 def _bounded(finding: Finding, growth: Growth, draft: Draft, steps_left: float) -> Finding:

@@ -1,4 +1,4 @@
-"""All that is known of one nest of loops."""
+"""All that is known of one nest: an outermost loop, together with the loops inside it."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -45,13 +45,13 @@ class NestRecord:
         return self.moment.seconds / max(self.moment.loops[key].iterations - 1, 1)
 
     def steps_in(self, finding: Finding) -> float:
-        """A few kilobytes of data for each epoch are as harmless as a few bytes for each of its steps."""
+        """The inner steps in one of the finding's. A few kilobytes of data an epoch are as harmless as bytes a step."""
         if finding.severity is Severity.LEAK or finding.loop is None:
             return 1
         return max(self.state(key).iterations for key in self.moment.loops) / max(finding.loop.steps, 1)
 
     def is_in_its_function(self, finding: Finding) -> bool:
-        """Whether its steps are the calls of the function that has its line. Other calls only run beside those."""
+        """Whether the finding's steps are the calls of the function that contains its blamed line."""
         blame, states = finding.blame, (self.state(key) for key in self.moment.loops)
         return blame is not None and any(
             state.is_call and state.location.file == blame.file and state.location.line <= blame.line <= state.last_line
@@ -60,7 +60,7 @@ class NestRecord:
         )
 
     def judged_loops(self) -> list[int]:
-        """Those that have been seen for long enough. The first is the step: it has the most iterations per pass."""
+        """The loops that have had enough snapshots. The first has the most iterations per pass, and is the step."""
         judged = [history for history in all_histories(self.summaries) if history.is_long_enough]
         return [h.loop for h in sorted(judged, key=lambda history: (-history.state.steps_per_pass, history.depth))]
 
@@ -75,7 +75,7 @@ def loop_of(state: LoopState) -> Loop:
 
 
 def watched(state: LoopState) -> WatchedLoop:
-    """What the meter showed at the ends of a loop's steps."""
+    """The memory in use at the ends of a loop's steps, with its trend."""
     trend = estimate([Point(*reading) for reading in state.levels])
     bound = int(trend.high) + 1 if len(state.levels) > 1 else None
     return WatchedLoop(loop_of(state), state.levels, bound, round(trend.rate))

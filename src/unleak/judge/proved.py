@@ -14,7 +14,7 @@ def with_proof(finding: Finding, proof: Proof, step: int) -> Finding:
     others = tuple(holder for holder in proof.other_holders if holder.blame is None or holder.blame != finding.blame)
     is_one_cause = proof.other_holders and not others
     freed = proof.freed_with_others if is_one_cause else max(proof.freed, 0)
-    action = f"{proof.action} and its like" if is_one_cause else proof.action
+    action = f"{proof.action} and the others that this line fills" if is_one_cause else proof.action
     text = f"{action} in a copy of the process, at step {step:,}, freed "
     if others:
         names = " and ".join(f"`{holder.name}`" for holder in others)

@@ -1,6 +1,6 @@
 """A loop that the program runs again and again, from lines that no loop repeats: `trial(1)`, `trial(2)` and so on.
 
-Each run is a nest of its own, so only the meter compares them.
+Each run is a nest of its own, so only total memory can be compared between them.
 """
 
 from collections import defaultdict
@@ -27,6 +27,6 @@ def doubt_about_reruns(nests: Iterable[NestRecord], least_rate: float) -> str:
         if trend.answer is Answer.GROWS:
             return (
                 f"`{location.source}` is run from one line after another, and each run leaves {size(int(trend.rate))} "
-                "behind. Make the calls in a loop, and unleak will name the holder."
+                "behind. Make the calls in a loop, and unleak will name the variable that keeps it."
             )
     return ""

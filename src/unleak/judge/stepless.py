@@ -7,7 +7,7 @@ from unleak.protocol import NATIVE_COMMAND
 from unleak.series import Answer, Point, estimate
 from unleak.thresholds import children, judging
 
-_EXPLANATION = "The process's memory grows steadily, but Python runs no loop in it, so the holder is unknown."
+_EXPLANATION = "The process's memory grows steadily, but Python runs no loop in it, so the cause is unknown."
 _FIX = f"Call `unleak.step()` wherever a step ends. If all the work is in compiled code, run `{NATIVE_COMMAND}`."
 
 

@@ -9,13 +9,17 @@ from unleak.heap.shape import Role
 from unleak.judge.growth import is_made_anew, is_sawtooth
 from unleak.judge.history import LoopHistory, all_histories, field, growing
 from unleak.judge.unexplained import least_unexplained, metered
-from unleak.protocol import NATIVE, Summary
+from unleak.protocol import ALLOCATED, NATIVE, Summary
 from unleak.series import Answer, Point, Trend, estimate
 from unleak.thresholds import growth as thresholds
+from unleak.thresholds.judging import MOST_IN_FLIGHT
+from unleak.thresholds.series import ENOUGH_RISES
+
+_RISES = ENOUGH_RISES - 1  # to a new peak: one more would make it growth
 
 
 class Undecided(NamedTuple):
-    path: str  # empty if only the meters show it
+    path: str  # empty if only total memory shows it
     loop: int
     trend: Trend
 
@@ -26,7 +30,7 @@ def find_undecided(summaries: list[Summary], decided: Collection[int], least_rat
     found: list[Undecided] = []
     for history in all_histories(summaries):
         # The ends of two passes compare better than anything within them.
-        if len(history.summaries) > thresholds.UNDECIDED_RISES and len(history.outer_steps) < 2:
+        if len(history.summaries) > _RISES and len(history.outer_steps) < 2:
             found += _in_sites(history, set(decided), least_rate * most_steps / history.state.iterations)
             found += _in_meters(history) if NATIVE not in decided else ()
         found += _in_levels(history) if NATIVE not in decided and history.state.parent is None else ()
@@ -39,10 +43,11 @@ def _in_sites(history: LoopHistory, decided: set[int], least_data_rate: float) -
         is_programs = bool(ancestors) and history.latest(ancestors[-1]).label in (Anchor.GLOBAL.name, Anchor.LOCAL.name)
         if not (is_programs and decided.isdisjoint([key, *ancestors])):
             continue
-        if _undecided(history.series(key, "objects"), 0) is None:
+        if (counting := _undecided(history.series(key, "objects"), 0)) is None:
             continue
         has_graphs = any(below.witnesses for below in history.subtree(history.summaries[-1], {key}).values())
-        if not (has_graphs or site.buffers) and _is_librarys_step_state(history, ancestors[-1]):
+        may_be_in_flight = not (has_graphs or site.buffers) or counting.gain < MOST_IN_FLIGHT
+        if may_be_in_flight and _is_librarys_step_state(history, ancestors[-1]):
             continue
         sizes = history.points(history.comparable(key), lambda summary: field(summary, key))  # noqa: B023
         trend = _undecided(sizes, thresholds.LEAST_RATE if has_graphs else least_data_rate)
@@ -54,7 +59,7 @@ def _in_sites(history: LoopHistory, decided: set[int], least_data_rate: float) -
 
 
 def _is_librarys_step_state(history: LoopHistory, root: int) -> bool:
-    """A server's calls hold the requests that are under way. Their number varies, and by chance may rise twice."""
+    """A library's running calls hold the steps under way. Their number varies, and by chance may rise twice."""
     moment = history.summaries[-1].moment
     return history.latest(root).is_library_call and (moment.is_concurrent or moment.in_worker_thread)
 
@@ -62,7 +67,7 @@ def _is_librarys_step_state(history: LoopHistory, root: int) -> bool:
 def _in_meters(history: LoopHistory) -> Iterator[Undecided]:
     for meter, (least_rate, least_gain) in least_unexplained(history).items():
         points = metered(history, meter)
-        latest = itertools.pairwise(points[-thresholds.UNDECIDED_RISES - 1 :])
+        latest = itertools.pairwise(points[-_RISES - 1 :])
         least = thresholds.UNDECIDED_METER_FACTOR * least_gain
         if all(b.value - a.value > least for a, b in latest) and (trend := _undecided(points, least_rate)):
             yield Undecided("", history.loop, trend)
@@ -70,8 +75,8 @@ def _in_meters(history: LoopHistory) -> Iterator[Undecided]:
 
 
 def _in_levels(history: LoopHistory) -> Iterator[Undecided]:
-    """The agent reads the meter far more often than it takes snapshots, and so may see growth that they blur."""
-    trend = growing(history.levels, *thresholds.LEAST_ALLOCATED)
+    """The agent reads total memory far more often than it takes snapshots, and so may see growth that they miss."""
+    trend = growing(history.levels, *least_unexplained(history)[ALLOCATED])
     if trend and history.is_long_enough:
         held = [summary.walked_bytes for summary in history.summaries]
         if max(held) - min(held) < thresholds.MOST * trend.rate * trend.steps:
@@ -80,9 +85,9 @@ def _in_levels(history: LoopHistory) -> Iterator[Undecided]:
 
 def _undecided(points: list[Point], least_rate: float) -> Trend | None:
     """A single rise is a one-off jump, however late it comes."""
-    if sum(after.value > before.value for before, after in itertools.pairwise(points)) < thresholds.UNDECIDED_RISES:
+    if sum(after.value > before.value for before, after in itertools.pairwise(points)) < _RISES:
         return None
     trend = estimate(points, least_rate)
     peaks = set(itertools.accumulate((point.value for point in points[trend.start :]), max))
     is_open = trend.answer is Answer.UNDECIDED and trend.high >= least_rate and trend.gain > 0
-    return trend if is_open and len(peaks) > thresholds.UNDECIDED_RISES else None
+    return trend if is_open and len(peaks) > _RISES else None

@@ -1,4 +1,4 @@
-"""Finds the growth that the meters show beyond all the sites."""
+"""Finds growth in total memory that no reference path accounts for."""
 
 import itertools
 import statistics
@@ -13,21 +13,21 @@ from unleak.series import Point, straight_floor
 from unleak.thresholds import growth as thresholds
 from unleak.thresholds.series import ENOUGH_RISES
 
-_LEAST_ON_HOST = {ALLOCATED: thresholds.LEAST_ALLOCATED, RESIDENT: thresholds.LEAST_RESIDENT}
+_LEAST_ALLOCATED = thresholds.LEAST_ORPHAN_RATE, thresholds.LEAST_ALLOCATED_GAIN
+_LEAST_ON_HOST = {ALLOCATED: _LEAST_ALLOCATED, RESIDENT: thresholds.LEAST_RESIDENT}
 _ORPHAN_ROOTS = Anchor.ELSEWHERE.name, Anchor.WAITING_CYCLE.name
 
 
 def unexplained_growth(history: LoopHistory) -> Iterator[Growth]:
     for meter, (least_rate, least_gain) in least_unexplained(history).items():
         plain = metered(history, meter)
-        without_transfer = _without_transfer(history, plain) if meter in _LEAST_ON_HOST else []
-        for points in (plain, _with_orphans(history, meter), without_transfer, straight_floor(plain)):
+        for points in (plain, _with_orphans(history, meter), straight_floor(plain)):
             if not ((trend := growing(points, least_rate, least_gain)) and is_unbroken(points, trend)):
                 continue
             start = points[trend.start].value
             within = [(a, b) for a, b in itertools.pairwise(points) if history.is_within_pass(a.step, b.step)]
-            if within and not any(keeps_up(*part, trend) for part in within[-2:]):  # it is an outer loop's
-                trend = trend._replace(share=0.0)
+            if within and not any(keeps_up(*part, trend) for part in within[-2:]):
+                trend = trend._replace(share=0.0)  # it grows only between passes, and so belongs to an outer loop
             held = tuple((int(point.step), int(point.value - start)) for point in points[trend.start :])
             devices = {HOST: 0} | {HOST if meter in _LEAST_ON_HOST else meter: round(trend.rate)}
             growth = Growth(NATIVE, (), history.loop, trend, devices=devices, history=held, is_orphan=True)
@@ -36,15 +36,15 @@ def unexplained_growth(history: LoopHistory) -> Iterator[Growth]:
 
 
 def least_unexplained(history: LoopHistory) -> dict[str, tuple[int, int]]:
-    """The least rate and gain for each meter. A device's come first: it fills sooner, and its counter is exact."""
-    return dict.fromkeys(history.summaries[-1].moment.on_devices, thresholds.LEAST_ALLOCATED) | _LEAST_ON_HOST
+    """The least rate and gain for each measure of total memory. GPUs come first: they fill sooner and are exact."""
+    return dict.fromkeys(history.summaries[-1].moment.on_devices, _LEAST_ALLOCATED) | _LEAST_ON_HOST
 
 
 def metered(history: LoopHistory, meter: str) -> list[Point]:
-    """What a meter shows beyond the sites."""
+    """The bytes in use by one measure, less those that the walk found."""
     summaries = [summary for summary in history.summaries if meter in summary.unexplained]
     if len(summaries) > ENOUGH_RISES + 1 and summaries[-1].moment.closing and not _has_collected(*summaries[-2:]):
-        summaries.pop()  # its phase differs, and so may everything that the step leaves behind
+        summaries.pop()  # it was taken after the loop, when the last step's variables may be gone
     return history.points(summaries, lambda summary: summary.unexplained[meter])
 
 
@@ -58,30 +58,22 @@ def _has_collected(before: Summary, after: Summary) -> bool:
 
 
 def _with_orphans(history: LoopHistory, meter: str) -> list[Point]:
-    """Once orphans are many, walks leave out those of libraries, which then pass from the sites to the meter.
+    """The unexplained bytes plus those of the orphans, if objects have moved between the two. Otherwise nothing.
 
-    An old object that once passes for young goes the other way. The sum of both has no jump. It is empty unless one
-    of these has happened, and the meter has most of its gain.
+    Once orphans are many, walks leave out those of libraries, and a collection can make a walk take old objects for
+    new orphans. Either makes both series jump, but not their sum. The sum is of no use where most of its growth is
+    the orphans' own.
     """
     summaries = [summary for summary in history.summaries if meter in summary.unexplained and meter in _LEAST_ON_HOST]
-    orphans = list(map(_orphan_bytes, summaries))
-    rises = [b > a for a, b in itertools.pairwise(orphans) if abs(b - a) > thresholds.LEAST_GARBAGE]
-    if all(rises) and len(rises) != 1:
+    orphans = history.points(summaries, _orphan_bytes)
+    changes = [(b.value - a.value, b.step - a.step) for a, b in itertools.pairwise(orphans)]
+    if len(changes) < ENOUGH_RISES or max(abs(nbytes) for nbytes, _ in changes) <= thresholds.LEAST_GARBAGE:
         return []
-    points = history.points(summaries, lambda summary: summary.unexplained[meter])
-    is_mostly_metered = points[-1].value - points[0].value > orphans[-1] - orphans[0]
-    return [p._replace(value=p.value + held) for p, held in zip(points, orphans, strict=True) if is_mostly_metered]
-
-
-def _without_transfer(history: LoopHistory, points: list[Point]) -> list[Point]:
-    """The meter's series without its one fall at which old objects came to pass for young, if it has just one."""
-    orphans = {history.step(summary): _orphan_bytes(summary) for summary in history.summaries}
-    falls = [(a.step, b.step) for a, b in itertools.pairwise(points) if b.value < a.value]
-    moved = {after: orphans[int(after)] - orphans[int(before)] for before, after in falls}
-    match [(step, nbytes) for step, nbytes in moved.items() if nbytes > thresholds.LEAST_GARBAGE]:
-        case [(step, nbytes)]:
-            return [point._replace(value=point.value + nbytes * (point.step >= step)) for point in points]
-    return []
+    both = history.points(summaries, lambda summary: summary.unexplained[meter] + _orphan_bytes(summary))
+    steepest = max(changes, key=lambda change: change[0] / change[1])
+    gain, steps = both[-1].value - both[0].value, both[-1].step - both[0].step
+    orphans_rate = (orphans[-1].value - orphans[0].value - steepest[0]) / (steps - steepest[1])
+    return both if orphans_rate < thresholds.MOST * gain / steps else []
 
 
 def _orphan_bytes(summary: Summary) -> int:
@@ -89,7 +81,7 @@ def _orphan_bytes(summary: Summary) -> int:
 
 
 def _gained_orphans(history: LoopHistory) -> dict[int, int]:
-    """At their usual pace. The steepest rise may be a library's old objects that have come to pass for young."""
+    """The objects that each kind of orphan has gained. The steepest rise is left out, since it may be old objects."""
     sites = history.summaries[-1].sites
     roots = {key for key, site in sites.items() if site.parent is None and site.label in _ORPHAN_ROOTS}
     gained = {}
