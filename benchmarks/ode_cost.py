@@ -1,7 +1,8 @@
-"""CPU time of `unleak.ode` against torchdiffeq: a solve and its backward pass, on a module that stores it."""
+"""CPU time of `unleak.ode` against torchdiffeq, on modules that store their solutions."""
 
-import statistics
+import gc
 import time
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -11,12 +12,8 @@ from torch import Tensor, nn
 
 from unleak import ode
 
-PAIRS = 40
-CASES: dict[str, dict[str, Any]] = {
-    "dopri5": {"rtol": 1e-5, "atol": 1e-7},
-    "rk4, 20 steps": {"method": "rk4", "options": {"step_size": 0.05}},
-    "rk4, 1 step": {"method": "rk4"},
-}
+WARM_UP, PAIRS = 30, 60
+RK4 = {"method": "rk4", "options": {"step_size": 0.05}}
 
 
 class Field(nn.Module):
@@ -29,25 +26,37 @@ class Field(nn.Module):
         return self.net(y)
 
 
-def seconds(library: ModuleType, field: Field, y0: Tensor, settings: dict[str, Any]) -> float:
-    start = time.process_time()
-    field.solution = library.odeint_adjoint(field, y0, torch.tensor([0.0, 1.0]), **settings)
-    field.solution.sum().backward()
-    return time.process_time() - start
+def solve(library: ModuleType, modules: int, **settings: Any) -> Tensor:
+    """Solve with each of some new modules in turn."""
+    fields = [Field() for _ in range(modules)]
+    state = torch.randn(64, 16)
+    for field in fields:
+        state = field.solution = library.odeint_adjoint(field, state, torch.tensor([0.0, 1.0]), **settings)[-1]
+    return state.sum()
+
+
+CASES: dict[str, Callable[[ModuleType], object]] = {
+    "dopri5 and backward": lambda library: solve(library, 1, rtol=1e-5, atol=1e-7).backward(),
+    "rk4, 20 steps, and backward": lambda library: solve(library, 1, **RK4).backward(),
+    "rk4, 1 step, and backward": lambda library: solve(library, 1, method="rk4").backward(),
+    "three modules in a row, and backward": lambda library: solve(library, 3, **RK4).backward(),
+    "no backward": lambda library: solve(library, 1, **RK4),
+}
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    fields = {ode: Field(), torchdiffeq: Field()}
-    y0 = torch.randn(64, 16)
-    for name, settings in CASES.items():
-        pairs = []
-        for pair in range(PAIRS):
-            order = (ode, torchdiffeq) if pair % 2 else (torchdiffeq, ode)
-            pairs.append({library: seconds(library, fields[library], y0, settings) for library in order})
-        baseline = statistics.median(pair[torchdiffeq] for pair in pairs)
-        ratio = statistics.median(pair[ode] / pair[torchdiffeq] for pair in pairs)
-        print(f"{name:14} torchdiffeq {baseline * 1000:6.1f} ms   unleak.ode {ratio:.3f}x")
+    gc.freeze()  # or a full collection of what the imports made would fall on one side by chance
+    for name, step in CASES.items():
+        # Totals, since only some solves search for unreachable ones. The warm-up spends the saved budget for that.
+        seconds = {ode: 0.0, torchdiffeq: 0.0}
+        for pair in range(-WARM_UP, PAIRS):
+            for library in (ode, torchdiffeq) if pair % 2 else (torchdiffeq, ode):
+                start = time.process_time()
+                step(library)
+                seconds[library] += (time.process_time() - start) * (pair >= 0)
+        baseline, ratio = seconds[torchdiffeq] / PAIRS, seconds[ode] / seconds[torchdiffeq]
+        print(f"{name:37} torchdiffeq {baseline * 1000:6.1f} ms   unleak.ode {ratio:.2f}x")
 
 
 if __name__ == "__main__":

@@ -20,10 +20,11 @@ _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 # The methods through which the engine runs a node. Not every version of PyTorch has the second.
 _ENGINE_ENTRY_POINTS = ("apply", "apply_boxed")
 
-_graph_is_retained: Any = getattr(getattr(torch._C, "_autograd", None), "_get_current_graph_task_keep_graph", None)
-_CAN_RELEASE = _graph_is_retained is not None and hasattr(
-    getattr(torch.autograd.Function, "_backward_cls", None), "apply"
-)
+_keeps_graph: Any = getattr(getattr(torch._C, "_autograd", None), "_get_current_graph_task_keep_graph", None)
+_CAN_RELEASE = _keeps_graph is not None and hasattr(getattr(torch.autograd.Function, "_backward_cls", None), "apply")
+
+# Whether the running backward keeps its graph. If PyTorch cannot say, the safe answer is yes.
+is_graph_retained: Callable[[], bool] = _keeps_graph or (lambda: True)
 
 if not _CAN_RELEASE:
     warnings.warn(
@@ -34,26 +35,26 @@ if not _CAN_RELEASE:
     )
 
 
-def _skipped_by_compiler(function: _Callable) -> _Callable:
+def skipped_by_compiler(function: _Callable, with_callees: bool = False) -> _Callable:
     """Keep `torch.compile` from compiling this frame by itself when it falls back to eager mode around it.
 
     `torch.compiler.disable` would import the compiler, slow each call and also cover the user's code below the frame.
     """
     with contextlib.suppress(AttributeError):  # without it the results are the same, after a graph break
         frames = torch._C._dynamo.eval_frame
-        this_frame_only = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, this_frame_only)
+        callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
     return function
 
 
 def _then_release(run_node: Callable[..., Any]) -> Callable[..., Any]:
-    @_skipped_by_compiler
+    @skipped_by_compiler
     def run_and_release(ctx: Any, *grad_outputs: Any) -> Any:
         if ctx._unleak_released:
             _refuse_second_backward(ctx)
         # No `finally`: PyTorch keeps the saved tensors of a node that raised, so that backward can be tried again.
         grad_inputs = run_node(ctx, *grad_outputs)
-        if not _graph_is_retained():
+        if not is_graph_retained():
             vars(ctx).clear()
             ctx._unleak_released = True
         return grad_inputs
@@ -61,7 +62,7 @@ def _then_release(run_node: Callable[..., Any]) -> Callable[..., Any]:
     return run_and_release
 
 
-@_skipped_by_compiler
+@skipped_by_compiler
 def _refuse_second_backward(ctx: Any) -> None:
     # This raises PyTorch's own error, even if nothing was saved. It cannot serve as the test for a second backward,
     # because a checkpoint lets saved tensors be unpacked only once.
@@ -73,7 +74,7 @@ def _refuse_second_backward(ctx: Any) -> None:
     )
 
 
-@_skipped_by_compiler
+@skipped_by_compiler
 def _make_releasing(node_class: Any) -> None:
     """Change a node class in place. PyTorch makes one for each Function, so no other Function is affected."""
     for name in _ENGINE_ENTRY_POINTS:
@@ -90,7 +91,7 @@ class _PreparedApply:
     another metaclass, so the look-up of `apply` is the first chance.
     """
 
-    @_skipped_by_compiler
+    @skipped_by_compiler
     def __get__(self, instance: object, function: Any) -> Any:
         if not hasattr(function._backward_cls, "_unleak_released"):
             _make_releasing(function._backward_cls)
@@ -101,7 +102,7 @@ def _releasing_under_transforms(setup_context: Callable[..., Any]) -> Callable[.
     """`torch.func` builds a node class of its own on each call, which only `setup_context` gets to see."""
 
     @functools.wraps(setup_context)
-    @_skipped_by_compiler
+    @skipped_by_compiler
     def prepare_and_set_up(ctx: Any, inputs: Any, output: Any) -> Any:
         if not hasattr(ctx, "_unleak_released") and not torch.compiler.is_compiling():
             _prepare_if_generated(ctx)
@@ -111,7 +112,7 @@ def _releasing_under_transforms(setup_context: Callable[..., Any]) -> Callable[.
     return prepare_and_set_up
 
 
-@_skipped_by_compiler
+@skipped_by_compiler
 def _prepare_if_generated(ctx: Any) -> None:
     """Leave alone the node of a plain Function that merely borrows a `setup_context`."""
     node = ctx

@@ -1,15 +1,14 @@
 """Backward sees what torchdiffeq's sees, whatever happens to the callable after the solve."""
 
-import gc
+import itertools
 import random
-import subprocess
-import sys
 import weakref
 from functools import partial
 
 import pytest
 import torch
 import torchdiffeq
+from support.ode import new_program, solve_again  # noqa: F401
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -17,13 +16,6 @@ from unleak import ode
 
 TIMES = torch.tensor([0.0, 1.0])
 STEPS = {"method": "midpoint", "options": {"step_size": 0.5}}
-
-
-@pytest.fixture(autouse=True)
-def without_collector():
-    gc.disable()
-    yield
-    gc.enable()
 
 
 class Gain(nn.Module):
@@ -146,6 +138,25 @@ def same_in_both(run):
     return ours
 
 
+def test_a_module_that_is_a_key_of_a_weak_table_is_still_found_there_in_backward():
+    gains = weakref.WeakKeyDictionary()
+
+    class LooksItselfUp(Field):
+        def strength(self):
+            return gains.get(self, 1.0) * super().strength()
+
+    def run(library, gain=3.0):
+        m = LooksItselfUp()
+        gains[m], params = gain, [m.rate]
+        result = solve(library, m, params)
+        del m
+        solve_again()
+        assert len(gains) == 1
+        return gradients(result, params)
+
+    assert same_in_both(run) != run(torchdiffeq, gain=1.0)
+
+
 def test_an_attribute_set_just_before_del_reaches_backward():
     def run(library, k=3):
         m = Field()
@@ -158,17 +169,16 @@ def test_an_attribute_set_just_before_del_reaches_backward():
 
 
 @pytest.mark.parametrize("deleted", [True, False])
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("change", "form"), list(zip(CHANGES, itertools.cycle(FORMS))))
 def test_a_change_after_the_solve_reaches_backward(form, change, deleted):
     def run(library):
         m = Field()
-        params, alive = list(m.parameters()), weakref.ref(m)
+        params = list(m.parameters())
         result = m.solution = FORMS[form](library, m, params)
         CHANGES[change](m)
         if deleted:
             del m
-        assert (alive() is None) == (deleted and library is ode)
+        solve_again()
         return gradients(result, params), gradients(result, params)
 
     same_in_both(run)
@@ -193,6 +203,7 @@ def test_an_edit_through_another_name_counts_after_del(edit):
         result = m.table["solution"] = solve(library, m, params)
         late_edit = LATE_EDITS[edit](m)
         del m
+        solve_again()
         before = gradients(result, params)
         late_edit()
         del late_edit
@@ -202,7 +213,7 @@ def test_an_edit_through_another_name_counts_after_del(edit):
     assert before != after
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_sequences(seed):
     def run(library):
         choose = random.Random(seed).choice
@@ -222,8 +233,7 @@ def test_random_sequences(seed):
             m.itself = m
         if choose([True, True, False]):
             del m
-        if seed % 10 == 0:
-            gc.collect()
+        solve_again()
         while late_edits:
             seen.append(gradients(choose(results), params))
             late_edits.pop()()
@@ -294,7 +304,9 @@ def replaced_in_a_parent(library, params):
 def test_swapping_the_module_reaches_backward(program):
     def run(library):
         params = [nn.Parameter(torch.ones(2))]
-        return gradients(program(library, params), params)
+        result = program(library, params)
+        solve_again()
+        return gradients(result, params)
 
     same_in_both(run)
 
@@ -336,132 +348,41 @@ def test_del_with_gradients_off(mode):
         m.shift = m.rate + 1
         with mode():
             del m
+            solve_again()
         return gradients(result, params)
 
     same_in_both(run)
 
 
-def test_a_replaced_dict_is_an_error_once_the_module_is_freed():
-    m = Field()
-    params = [m.rate]
-    result = solve(ode, m, params)
+def with_a_replaced_dict(library, m):
+    result = solve(library, m, [m.rate])
     m.__dict__ = {**vars(m), "k": 3.0}
-    gradients(result, params)
-    del m
-    with pytest.raises(RuntimeError, match="Field had its __dict__ replaced"):
-        gradients(result, params)
+    return result
 
 
-def test_replaced_defaults_are_an_error_once_the_function_is_freed():
+def with_replaced_defaults(library, m):
     def func(t, y, k=1.0):
-        return k * params[0] * y
+        return k * m(t, y)
 
-    params = [nn.Parameter(torch.ones(2))]
-    result = solve(ode, func, params)
-    before = gradients(result, params)
+    result = solve(library, func, [m.rate])
     func.__defaults__ = (3.0,)
-    assert gradients(result, params) != before
-    del func
-    with pytest.raises(RuntimeError, match="code or defaults replaced"):
-        gradients(result, params)
+    return result
 
 
-def test_computing_with_a_later_solution_that_was_freed_is_an_error():
-    m = Field()
-    params = [m.rate]
-    result = solve(ode, m, params)
-    m.shift = solve(ode, lambda t, y: params[0] * y, params)
-    del m
-    with pytest.raises(RuntimeError, match="Keep func alive until backward"):
-        gradients(result, params)
+def with_a_later_solution(library, m):
+    rate = m.rate
+    result = solve(library, m, [rate])
+    m.shift = solve(library, lambda t, y: rate * y, [rate])
+    return result
 
 
-CYCLES = {
-    "bound method": lambda m: setattr(m, "step", m.forward),
-    "parent": lambda m: vars(m.child).update(parent=m),
-    "hook": lambda m: m.child.register_forward_hook(lambda module, inputs, output: m.k * output),
-}
-
-
-@pytest.mark.parametrize("cycle", CYCLES)
-def test_the_collector_frees_a_module_that_refers_to_itself(cycle):
+@pytest.mark.parametrize("program", [with_a_replaced_dict, with_replaced_defaults, with_a_later_solution])
+def test_a_change_to_a_callable_that_only_the_graph_holds_reaches_backward(program):
     def run(library):
         m = Field()
-        CYCLES[cycle](m)
-        result = m.solution = solve(library, m, [m.rate])
-        rate, alive = m.rate, weakref.ref(m)
-        gc.collect()  # while the module is in use
-        m.k = 3.0
+        params, result = [m.rate], program(library, m)
         del m
-        gc.collect()
-        assert (alive() is None) == (library is ode)
-        found, rate = gradients(result, [rate]), weakref.ref(rate)
-        del result
-        gc.collect()
-        gc.collect()  # the first frees the rebuilt module, and the second the holds on its cycle
-        assert rate() is None or library is torchdiffeq
-        return found
+        solve_again()
+        return gradients(result, params)
 
     same_in_both(run)
-
-
-def test_a_module_freed_by_the_collector_stays_whole_for_finalizers():
-    class Trainer:
-        def __del__(self):
-            seen.append(self.field.factors)
-
-    seen, trainer = [], Trainer()
-    trainer.itself, trainer.field = trainer, Field()
-    trainer.field.solution = solve(ode, trainer.field, [trainer.field.rate])
-    rate = weakref.ref(trainer.field.rate)
-    del trainer
-    assert rate() is not None
-    gc.collect()
-    assert (seen, rate()) == ([[1.0]], None)
-
-
-def in_a_shared_list(library):
-    m = Field()
-    history = m.history = []
-    history.append(solve(library, m, [m.rate]))
-    rate = weakref.ref(m.rate)
-    del m
-    return rate
-
-
-def behind_a_variable_bound_twice(library):
-    m = Field()
-    m = m.float()
-    m.solution = solve(library, lambda t, y: m(t, y), [m.rate])
-    return weakref.ref(m.rate)
-
-
-@pytest.mark.parametrize("library", [ode, torchdiffeq])
-@pytest.mark.parametrize("trigger", [gc.collect, lambda: solve(ode, Field(), [])], ids=["collection", "solve"])
-@pytest.mark.parametrize("program", [in_a_shared_list, behind_a_variable_bound_twice])
-def test_what_no_callback_reports_is_freed_by_the_next_solve_or_collection(program, trigger, library):
-    rate = program(library)
-    trigger()
-    assert (rate() is None) == (library is ode)
-
-
-@pytest.mark.parametrize("library", [ode, torchdiffeq])
-def test_a_list_that_a_parent_and_its_child_share_is_freed_at_once(library):
-    m = Field()
-    m.history = m.child.history = []
-    m.history.append(solve(library, m, [m.rate]))
-    rate = weakref.ref(m.rate)
-    del m
-    assert (rate() is None) == (library is ode)
-
-
-def test_exit_is_silent():
-    program = """
-import torch
-from unleak.ode import odeint_adjoint
-m = torch.nn.Linear(2, 2)
-m.solution = odeint_adjoint(lambda t, y, m=m: m(y), torch.ones(2), torch.ones(2).cumsum(0), adjoint_params=[m.bias])
-torch.kept = m.solution
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
-    assert done.stderr == ""

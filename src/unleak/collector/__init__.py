@@ -3,23 +3,27 @@
 import contextlib
 import gc
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from unleak import frameworks
 from unleak.collector.counting import Count, Tally
 from unleak.frameworks.ownership import Ownership
 from unleak.frameworks.reader import Reader
 from unleak.heap import cuts, interpreter, passive
-from unleak.heap.orphans import cyclic_components, reachable
-from unleak.heap.other_threads import is_alone
+from unleak.heap.graph import cyclic_components, reachable
 from unleak.heap.shape import Role
 
 _NATIVE_OWNER = "something in C++, which Python cannot see, also holds it"
 _FINALIZER = "an object with a __del__ method reaches it, and would find it emptied"
 _UNCUTTABLE = "none of its references can be changed from Python"
 _CHANGING = "its references changed while they were being counted"
+
+# `find_unreachable` takes a container for a data set, and skips it, if it has this many items besides its nodes.
+_DATA_SET_ITEMS = 1000
 
 _lock = threading.Lock()
 
@@ -56,6 +60,34 @@ def collect() -> Collection:
         _lock.release()
 
 
+class Unreachable(NamedTuple):
+    """What `find_unreachable` found, and how many objects of each kind it visited."""
+
+    ids: tuple[int, ...] = ()
+    garbage_objects: int = 0
+    live_objects: int = 0
+
+
+def find_unreachable(nodes: Sequence[weakref.ref[Any]]) -> Unreachable:
+    """Which of these graph nodes only garbage refers to. It visits just what they lead to, and frees nothing."""
+    if not nodes or interpreter.UNSUPPORTED or frameworks.refusal() or not _lock.acquire(blocking=False):
+        return Unreachable()
+    try:
+        return next(filter(None, (_find_unreachable(reader, nodes) for reader in frameworks.loaded())), Unreachable())
+    finally:
+        _lock.release()
+
+
+def _find_unreachable(reader: Reader, nodes: Sequence[weakref.ref[Any]]) -> Unreachable | None:
+    with reader.reading(), passive.collector_off():
+        if (ownership := reader.ownership()) is None or ownership.obstacle:
+            return None
+        tally = Tally(ownership, longest=_DATA_SET_ITEMS + len(nodes))
+        garbage = tally.confirm(tally.gather(lambda: [node() for node in nodes])).garbage
+        ids = tuple(key for node in nodes if (key := id(node())) in garbage)
+        return Unreachable(ids, len(garbage), len(tally.objects) - len(garbage))
+
+
 def _collect(reader: Reader) -> Collection | None:
     """None if the framework has no hidden cycles that can be freed."""
     with reader.reading(), passive.collector_off():
@@ -84,15 +116,13 @@ class _CycleCutter:
 
     def run(self) -> Callable[[], int]:
         """The result tells the bytes freed, once the garbage has been let go of."""
-        count = self.tally.gather()
+        count = self.tally.gather(self.tally.arrays_and_nodes)
         garbage = count.garbage
         unsure = count.unreachable_from(count.held_from_python) - garbage
         self.left[_NATIVE_OWNER] += len(cyclic_components(count.graph, unsure))
         cycles = cyclic_components(count.graph, garbage)
-        if cycles and not is_alone():
-            # Garbage cannot change, so it counts the same every time. Another thread's objects would not.
-            count = self.tally.recount(self.tally.recount(garbage).garbage)
-            found, garbage = len(cycles), count.garbage
+        if cycles and (confirmed := self.tally.confirm(count)) is not count:
+            found, count, garbage = len(cycles), confirmed, confirmed.garbage
             cycles = cyclic_components(count.graph, garbage)
             self.left[_CHANGING] += max(found - len(cycles), 0)
         return self._cut(count, cycles, garbage)

@@ -2,18 +2,20 @@
 
 import gc
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from types import CodeType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unleak.frameworks.ownership import Owned, Ownership
 from unleak.heap import tracked
-from unleak.heap.orphans import Graph, reachable
+from unleak.heap.graph import Graph, reachable
+from unleak.heap.other_threads import is_alone
 from unleak.heap.roots import module_namespaces
 from unleak.heap.shape import Role
 
 _FAR_REACHING = (type, ModuleType, CodeType)
+_CONTAINERS: tuple[Any, ...] = (dict, list, tuple, set, frozenset, deque)
 
 
 class Count(NamedTuple):
@@ -31,29 +33,38 @@ class Count(NamedTuple):
 
 
 class Tally:
-    """Everything that the arrays and nodes lead to. It holds exactly one reference to each, in `objects`."""
+    """Counts the references among the objects that some starting objects lead to.
 
-    def __init__(self, ownership: Ownership) -> None:
+    It holds exactly one reference to each, in `objects`. A reference from an object that it has not visited keeps its
+    target alive, so leaving objects out can only hide garbage. Containers longer than `longest` are left out.
+    """
+
+    def __init__(self, ownership: Ownership, longest: int | None = None) -> None:
         self.objects: dict[int, object] = {}
         self._ownership = ownership
+        self._longest = longest
         self._boundary = set(map(id, module_namespaces())) | {id(sys.modules)}
 
-    def gather(self) -> Count:
+    def gather(self, starts: Callable[[], list[object]]) -> Count:
         """Looking at a node creates its wrapper, so everything is gathered before anything is counted."""
-        references = self._protected(lambda: self._explore(self._seeds()))
+        references = self._protected(lambda: self._explore(starts()))
         count = self._tally(references)
         if postponed := self._ownership.read_in_full(count.unreachable_from(count.held_from_python)):
             count = self._tally(references | self._protected(lambda: self._explore_again(postponed)))
         return count
 
-    def recount(self, members: Iterable[int]) -> Count:
+    def confirm(self, count: Count) -> Count:
+        """Count the garbage twice more if other threads run. Real garbage cannot change, and their objects can."""
+        return count if is_alone() else self._recount(self._recount(count.garbage).garbage)
+
+    def _recount(self, members: Iterable[int]) -> Count:
         """A fresh count of some objects, as if nothing else were known."""
         return self._tally({member: _ids(self._ownership.references(self.objects[member])) for member in members})
 
     def role(self, obj: object) -> Role | None:
         return self._ownership.role(type(obj))
 
-    def _seeds(self) -> list[object]:
+    def arrays_and_nodes(self) -> list[object]:
         wanted = {id(cls) for cls in tracked.classes() if self._ownership.role(cls) in (Role.ARRAY, Role.NODE)}
         return tracked.of_classes(wanted.__contains__)
 
@@ -84,6 +95,8 @@ class Tally:
         if obj is None or id(obj) in self.objects or id(obj) in self._boundary or issubclass(type(obj), _FAR_REACHING):
             return False
         if not gc.is_tracked(obj) and self.role(obj) is None:
+            return False
+        if self._longest is not None and _length(obj) > self._longest:
             return False
         self.objects[id(obj)] = obj
         return True
@@ -121,6 +134,14 @@ class _Ids(NamedTuple):
 
 
 _References = dict[int, _Ids]  # by the id of the object that owns them
+
+
+def _length(obj: object) -> int:
+    """The length of a built-in container, without calling a subclass's `__len__`. It is 0 for any other object."""
+    for base in _CONTAINERS:
+        if issubclass(type(obj), base):
+            return int(base.__len__(obj))
+    return 0
 
 
 def _ids(owned: Owned) -> _Ids:
