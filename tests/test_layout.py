@@ -15,7 +15,7 @@ from unleak.process.with_gil import is_quiet
 from unleak.protocol import Status
 
 PACKAGE = Path(unleak.__file__).parent
-APART = ("frameworks", "bridge", "ode", "autograd.py")
+APART = ("frameworks", "bridge", "ode.py", "autograd.py")
 DETECTOR = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in APART]
 
 
