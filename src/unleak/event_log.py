@@ -41,6 +41,11 @@ class EventLog:
             line = json.dumps([process, type(event).__name__, self._without_data(plain)], separators=(",", ":"))
             self._file.write(line.encode() + b"\n")
 
+    def replace_with(self, content: bytes) -> None:
+        """Take over the finished log of the forked process that has received the events."""
+        self.finish()
+        self._content = io.BytesIO(content)
+
     def finish(self) -> bytes:
         """The content of the file."""
         with self._lock:

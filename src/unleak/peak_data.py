@@ -144,3 +144,11 @@ class PeakRecording:
     highest: dict[str, int]  # on each device, before the first mark
     limits: list[str]
     failure: str = ""  # the error, if memory ran out. The last census is of that moment
+
+
+class Measured(NamedTuple):
+    """All that the report of `unleak peak` is made from, apart from the program's source. `--log` saves it."""
+
+    recordings: list[PeakRecording]
+    problems: list[str]  # why a process could not be measured
+    has_failed: bool  # the job's exit status was not 0

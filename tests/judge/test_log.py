@@ -4,8 +4,9 @@ import gzip
 import json
 
 import pytest
-from conftest import WITHOUT_TORCH
+from conftest import TORCH, WITHOUT_TORCH
 from judge import recordings
+from support.packages import needs
 
 from unleak.cli.main import main
 from unleak.cli.replay import replay
@@ -75,3 +76,19 @@ def test_the_log_overwrites_only_a_log(workspace):
     log.write_bytes(recordings.path("kept graph").read_bytes())
     assert workspace.run("--log", "train.log", script).stdout == "ran\n"
     assert replay(log, "run").verdict == "inconclusive"
+
+
+def test_a_log_of_peak_replays_to_the_same_peak(workspace):
+    source = "for step in range(9):\n    hidden = model[0](batch())\n    model(batch()).sum().backward()"
+    live = workspace.unleak("peak", "--json", "report.json", "--log", "log", workspace.write(source, prelude=TORCH))
+    replayed = json.loads(replay(workspace.folder / "log", "peak").to_json())
+    assert live.report["peak"]["bytes"] > 100_000, live.stderr
+    assert (replayed["peak"], replayed["findings"]) == (live.report["peak"], live.report["findings"])
+
+
+@needs("gdb")
+def test_a_log_of_attach_replays_to_the_same_finding(workspace, start_job):
+    job = start_job("kept = []\nready()\nwhile goes_on():\n    kept.append(model(batch()).sum())", prelude=TORCH)
+    live = job.attach("--log", "log")
+    (finding,) = replay(workspace.folder / "log", "attach").findings
+    assert (finding.kind, finding.bytes_per_step) == ("kept-graph", live.finding["bytes_per_step"]), live.stderr

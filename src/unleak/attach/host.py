@@ -3,6 +3,7 @@
 Agents leave when it ends, and it ends with `unleak attach`. So nothing has to be tidied when that is killed.
 """
 
+import base64
 import contextlib
 import json
 import marshal
@@ -22,6 +23,7 @@ import psutil
 
 import unleak
 from unleak.attach.target import Target
+from unleak.event_log import EventLog
 from unleak.judge.events import Criteria
 from unleak.process import channel, fork
 from unleak.protocol import Settings
@@ -36,17 +38,19 @@ _ANSWER_SECONDS = 25.0
 _Package = tuple[str, dict[str, bytes], dict[bytes, dict[str, bytes]]]  # as the loader takes it
 
 
-def start(job: Target, address: str, accepted: frozenset[str]) -> tuple[int, socket.socket]:
+def start(job: Target, address: str, accepted: frozenset[str], log: EventLog | None) -> tuple[int, socket.socket]:
     """Its pid, and the connection for inquiries. Call it before any thread is started."""
     ours, theirs = channel.stream_pair()
     if pid := os.fork():
         theirs.close()
         return pid, ours
     ours.close()
-    _serve(job, address, accepted, theirs)
+    _serve(job, address, accepted, log, theirs)
 
 
-def _serve(job: Target, address: str, accepted: frozenset[str], connection: socket.socket) -> NoReturn:
+def _serve(
+    job: Target, address: str, accepted: frozenset[str], log: EventLog | None, connection: socket.socket
+) -> NoReturn:
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         files = _read_package(is_compiled=job.version == sys.version_info[:2])
@@ -55,7 +59,7 @@ def _serve(job: Target, address: str, accepted: frozenset[str], connection: sock
             os.setresgid(job.group, job.group, job.group)
             os.setresuid(job.user, job.user, job.user)
         fork.die_with_parent()
-        inquiries.serve(connection, _Host(job.pid, address, accepted, files).answer)
+        inquiries.serve(connection, _Host(job.pid, address, accepted, log, files).answer)
     finally:
         os._exit(0)
 
@@ -70,13 +74,14 @@ def _read_package(is_compiled: bool) -> _Package:
 
 
 class _Host:
-    def __init__(self, top: int, address: str, accepted: frozenset[str], files: _Package) -> None:
+    def __init__(self, top: int, address: str, accepted: frozenset[str], log: EventLog | None, files: _Package) -> None:
+        self._log = log
         self._top, self._address, self._files = top, address, files
         self._lines: dict[int, socket.socket] = {}  # to each loader, and so to its agent
         self._refusals: dict[int, str] = {}
         self._collects_first = False
         self._lock = threading.Lock()
-        self._processes = Processes(top, Criteria(accepted), lambda *_: None, is_live=True)
+        self._processes = Processes(top, Criteria(accepted), lambda *_: None, is_live=True, log=log)
         self._processes.accept(channel.listen(address))
         entrance = channel.listen(LOADERS.format(address))
         threading.Thread(target=channel.accept_each, args=[entrance, self._load], daemon=True).start()
@@ -85,7 +90,8 @@ class _Host:
         if line.startswith(FINISH):  # with the seconds for the snapshots that still wait
             threading.Timer(float(line.removeprefix(FINISH)), self._processes.cancel).start()
             self._tell_all(lambda agent: agent.sendall(b"."))
-            return JobState(self._processes.finish("still running"))
+            report = self._processes.finish("still running")
+            return JobState(report, log=base64.b64encode(self._log.finish()).decode() if self._log else "")
         if line == COLLECT_FIRST:
             self._collects_first = True
             return JobState()

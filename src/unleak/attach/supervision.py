@@ -13,6 +13,7 @@ import psutil
 from unleak.agent import variables
 from unleak.attach import host
 from unleak.attach.target import Refusal, Target
+from unleak.event_log import EventLog
 from unleak.plain_data import from_plain
 from unleak.process import channel
 from unleak.supervisor import inquiries
@@ -60,9 +61,9 @@ def of_run(process: psutil.Process) -> Supervision | None:
     return None
 
 
-def start(job: Target, accepted: frozenset[str]) -> Supervision:
+def start(job: Target, accepted: frozenset[str], log: EventLog | None) -> Supervision:
     address = f"unleak-{os.urandom(12).hex()}"
-    pid, connection = host.start(job, address, accepted)
+    pid, connection = host.start(job, address, accepted, log)
     supervision = Supervision(connection, pid, address)
     try:
         supervision.ask()

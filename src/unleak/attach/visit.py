@@ -1,5 +1,6 @@
 """One `unleak attach`, from getting into the job's processes to leaving them."""
 
+import base64
 import contextlib
 import math
 import threading
@@ -12,6 +13,7 @@ import psutil
 
 from unleak.attach import entry, host, supervision, target, wording
 from unleak.attach.target import NotPython, Refusal
+from unleak.event_log import EventLog
 from unleak.findings import Report, Severity, Verdict
 from unleak.protocol import Fulfilled, Request
 from unleak.report import words
@@ -31,7 +33,7 @@ _LATE = {
 
 
 class Visit:
-    def __init__(self, process: psutil.Process, accepted: frozenset[str]) -> None:
+    def __init__(self, process: psutil.Process, accepted: frozenset[str], log: EventLog | None) -> None:
         """Make it before any thread is started."""
         self._process = process
         self._command = target.command(process)
@@ -39,7 +41,11 @@ class Visit:
         self._top: target.Target | None = None
         if (found := supervision.of_run(process)) is None:
             self._top = target.inspect(process)
-            found = supervision.start(self._top, accepted)
+            found = supervision.start(self._top, accepted, log)
+        elif log:
+            found.close()
+            raise Refusal("`unleak run` is watching it and has its events, so give --log to that command instead")
+        self._log = log
         self._supervision = found
         self._state = JobState()
         self._entries: dict[psutil.Process, Future[None]] = {}
@@ -84,6 +90,8 @@ class Visit:
                 show("Detaching.", "")
                 self._state = self._supervision.ask(f"{host.FINISH} {self._seconds_left(thresholds.ANSWER_SECONDS)}")
                 self._supervision.ask(host.LEAVE)
+                if self._log:
+                    self._log.replace_with(base64.b64decode(self._state.log))
         except EOFError:  # `unleak run` has ended, with its job
             seconds, refusals, watched = time.monotonic() - started, {}, ()
         least = thresholds.LARGE_CHILD_SHARE * max(map(target.resident, watched), default=0)

@@ -16,6 +16,7 @@ EXAMPLE = "unleak attach --seconds 30 12345"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     outputs.add_options(parser)
+    outputs.add_log(parser)
     parser.add_argument(
         "--seconds", metavar="N", type=arguments.seconds, default=60, help="watch for at most N seconds (default: 60)"
     )
@@ -39,7 +40,7 @@ def execute(options: argparse.Namespace) -> int:
         folder = target.folder(process)
         destination = outputs.Outputs(options)
         accepted = arguments.accepted_in(folder)
-        with visit.Visit(process, accepted) as visiting, _progress() as show:
+        with visit.Visit(process, accepted, destination.log) as visiting, _progress() as show:
             signal.signal(signal.SIGINT, lambda *_: visiting.hurry())
             report = visiting.run(options.seconds, options.collect, show)
     except target.Refusal as refusal:

@@ -15,6 +15,7 @@ EXAMPLE = "unleak peak --html peak.html train.py --batch-size 64"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     outputs.add_files(parser)
+    outputs.add_log(parser)
     parser.add_argument(
         "--steps", metavar="N", type=_steps, default=MEASURED_STEPS, help="measure N steps after warm-up"
     )
@@ -31,7 +32,7 @@ def execute(options: argparse.Namespace) -> int:
 
     job = measuring.PeakJob(command, is_command, PeakSettings(options.steps, loop))
     with Session(arguments.reach(options)) as session:
-        report, ending = measuring.measure(job, session)
+        report, ending = measuring.measure(job, session, destination.log)
         problems = destination.write(report.to_json, lambda: page.page(report))
         with contextlib.suppress(OSError):
             showing.print_report(report, sys.stderr)

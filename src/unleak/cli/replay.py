@@ -1,5 +1,6 @@
 """Judges a run again from the event log that `--log` saved."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, get_args
 
 from unleak import event_log
@@ -29,4 +30,12 @@ def _run(path: str) -> Report:
     return report or conclude(Report(), ["The command started no Python that unleak could watch."])
 
 
-_REPLAYS = {"run": _run}
+def _peak(path: str) -> "PeakReport":
+    from unleak.peak import reporting
+    from unleak.peak_data import Measured
+
+    events = dict(event_log.read(path, [Measured]))
+    return reporting.report(*events[event_log.JOB])
+
+
+_REPLAYS: dict[str, Callable[[str], "Report | PeakReport"]] = {"run": _run, "attach": _run, "peak": _peak}

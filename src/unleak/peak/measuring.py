@@ -12,9 +12,10 @@ import psutil
 
 from unleak.agent import variables
 from unleak.agent.peak.recorder import FINAL, MEASURING, PROBLEM, SETTINGS, SETTLED, UNSETTLED
+from unleak.event_log import EventLog
 from unleak.peak import reporting
 from unleak.peak.results import PeakReport
-from unleak.peak_data import PeakSettings
+from unleak.peak_data import Measured, PeakSettings
 from unleak.process.stop_board import StopBoard
 from unleak.session import Ending, Session
 from unleak.session.launch import python_command
@@ -32,7 +33,7 @@ class PeakJob:
     seconds: float = 0  # after which it is given up, unless 0
 
 
-def measure(job: PeakJob, session: Session) -> tuple[PeakReport, Ending]:
+def measure(job: PeakJob, session: Session, log: EventLog | None = None) -> tuple[PeakReport, Ending]:
     (folder := session.folder / "peak").mkdir()
     (folder / SETTINGS).write_bytes(pickle.dumps(job.settings))
     command = list(job.command) if job.is_command else python_command(job.command)
@@ -41,7 +42,10 @@ def measure(job: PeakJob, session: Session) -> tuple[PeakReport, Ending]:
     ending = session.finish()
     recordings = [pickle.loads(f.read_bytes()) for f in sorted(folder.iterdir()) if f.suffix in (SETTLED, UNSETTLED)]
     problems = sorted({file.read_text() for file in folder.glob(f"*{PROBLEM}")})
-    report = reporting.report(recordings, problems, has_failed=bool(ending.status))
+    measured = Measured(recordings, problems, has_failed=bool(ending.status))
+    if log:
+        log.add(measured)
+    report = reporting.report(*measured)
     report = replace(report, command=tuple(job.command), ending=str(ending))
     return replace(report, status=ending.status, withheld=ending.withheld), ending
 

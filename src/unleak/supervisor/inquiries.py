@@ -28,6 +28,7 @@ class JobState:
     watched: tuple[int, ...] = ()  # pids
     fulfilled: dict[str, Fulfilled] = field(default_factory=dict)  # the latest request to each, by its pid
     refusals: dict[str, str] = field(default_factory=dict)  # why no agent could start, by the pid
+    log: str = ""  # the event log in Base64, with the final report
 
 
 def state_of(processes: Processes, line: str) -> JobState:
