@@ -1,11 +1,16 @@
-"""Given a place where memory accumulates, works out the mechanism, the chain and the line to change."""
+"""Turns a growth, which is a reference path whose memory keeps rising, into the draft of a finding.
+
+The `Explainer` finds the holder (the object that keeps more every step) and one example of what it keeps.
+`blame` then finds the line, `mechanisms` the kind, and `advice` the text. The judge adds the rate later.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import FunctionType
+from typing import Any, NamedTuple
 
 from unleak.findings import Advice, Finding
-from unleak.frameworks import FRAMEWORK_PACKAGES
+from unleak.frameworks import BACKWARD_CALLS, FRAMEWORK_PACKAGES
 from unleak.heap import passive
 from unleak.heap.authors import Author
 from unleak.heap.roots import Anchor, Root
@@ -18,7 +23,7 @@ from unleak.journal.lines import Journal, Origins
 from unleak.kinds import Kind, Trait
 from unleak.protocol import NATIVE, Draft, Growth, LoopState, Moment
 from unleak.snapshot import advice, samples
-from unleak.snapshot.blame import BACKWARD_CALLS, Blame, Blamer
+from unleak.snapshot.blame import Blame, Blamer
 from unleak.snapshot.bounds import shown_bound
 from unleak.snapshot.carriers import find_carrier
 from unleak.snapshot.cases import case_of, holding_library
@@ -26,7 +31,7 @@ from unleak.snapshot.chains import Chains, heaviest_route, payload
 from unleak.snapshot.contents import Snapshot, site_totals
 from unleak.snapshot.cures import own_cure
 from unleak.snapshot.cycles import explain_cycle
-from unleak.snapshot.mechanisms import Gains, classify, weak_key
+from unleak.snapshot.mechanisms import Gains, Suspect, classify, weak_key
 from unleak.snapshot.notes import spent_state
 from unleak.snapshot.piled_frames import explain_frames
 from unleak.snapshot.recognise import recognise
@@ -41,15 +46,15 @@ _MOST_SUSPECTS = 3
 
 @dataclass(frozen=True)
 class Basis:
-    """The part of the heap that an explanation rests on, for its proof. All empty if there is no visible holder."""
+    """The objects that an explanation is about, which its proof will cut. All empty if no holder is visible."""
 
     sample: Sample | None = None
-    cycles: Sequence[object] = ()  # a member of each
-    closing: Reference | None = None  # of one of them, if the collector cannot free it
-    emptied_by: str = ""  # a function, for a holder that Python cannot see into
-    frames: Site | None = None  # that pile up
-    gained: Sequence[object] = ()  # by items that the walk had skipped
-    is_known: bool = False  # so there is no holder to search for
+    cycles: Sequence[object] = ()  # one member of each
+    closing: Reference | None = None  # the reference that closes one of them, if the collector cannot free it
+    emptied_by: str = ""  # the function that empties a holder which Python cannot look into
+    frames: Site | None = None  # stack frames that accumulate
+    gained: Sequence[object] = ()  # new objects, found under items that the walk had skipped
+    is_known: bool = False  # it matches a known library leak, so the proof need not search for a holder
 
 
 @dataclass(frozen=True)
@@ -60,9 +65,17 @@ class Evidence:
     journal: Journal
     origins: Origins
     marks: Sequence[int]
-    subjects: Sequence[Root] = ()  # what the program has handed to unleak to be watched
+    subjects: Sequence[Root] = ()  # objects that the program asked unleak to watch
     gains: LineGains | None = None
     recount: Callable[[], dict[int, LoopState]] = dict  # other threads may have ended more steps before the fork
+
+
+class _Explanation(NamedTuple):
+    draft: Draft
+    basis: Basis = Basis()
+
+    def with_draft(self, **changes: Any) -> "_Explanation":
+        return self._replace(draft=replace(self.draft, **changes))
 
 
 class Explainer:
@@ -74,80 +87,49 @@ class Explainer:
         self._blamers: dict[Heap, Blamer] = {}
         self._orphans_are_explained = False
         self._bases: dict[int, Basis] = {}
-        self._basis = Basis()  # of the explanation that is being made
 
     def explain(self, growth: Growth) -> Draft | None:
-        """None if the place is empty just now, as a cycle's is after a collection. Give it orphans last."""
-        self._basis = Basis()
-        draft = gained = None
-        if not (growth.is_orphan and self._orphans_are_explained):
-            gained = self._skipped.gained(growth, self._is_stored_directly)
-            draft = self._held(gained.sample, growth) if gained else self._explain(growth)
-        is_known = bool(draft and draft.finding.known_leak)
-        self._bases[growth.key] = replace(self._basis, gained=gained.objects if gained else (), is_known=is_known)
-        site = self._heap.sites.get(growth.key)
-        is_global = site is None or site.root.anchor is Anchor.GLOBAL
-        draft = draft and replace(draft, real_share=self._skipped.real_share(growth, gained), is_global=is_global)
-        draft = draft and replace(draft, is_library_call=site is not None and site.root.is_library_call)
-        is_awaited = draft and growth.witnesses and self.blamer(self._heap).has_yet_to_call(BACKWARD_CALLS)
-        return replace(draft, awaits_backward=True) if draft and is_awaited else draft
+        """None if nothing is there right now, as when the collector has just freed a cycle.
 
-    def _is_stored_directly(self, sample: Sample) -> bool:
-        blame = self.blamer(sample.heap).for_growth(sample.route, sample.kept)
-        return blame is not None and blame.direct
+        Pass orphans (objects that no variable leads to) last, because another explanation may account for them.
+        """
+        self._bases[growth.key] = Basis()
+        if growth.is_orphan and self._orphans_are_explained:
+            return None
+        gained = self._skipped.gained(growth, self._is_stored_directly)
+        found = self._held(gained.sample, growth) if gained else self._explain(growth)
+        if found is None:
+            return None
+        draft, site = found.draft, self._heap.sites.get(growth.key)
+        self._orphans_are_explained |= draft.absorbs_orphans
+        is_known = bool(draft.finding.known_leak)
+        self._bases[growth.key] = replace(found.basis, gained=gained.objects if gained else (), is_known=is_known)
+        return replace(
+            draft,
+            real_share=self._skipped.real_share(growth, gained),
+            is_global=site is None or site.root.anchor is Anchor.GLOBAL,
+            is_library_call=site is not None and site.root.is_library_call,
+            awaits_backward=bool(growth.witnesses) and self.blamer(self._heap).has_yet_to_call(BACKWARD_CALLS),
+        )
 
     def basis(self, growth: Growth) -> Basis:
         if growth.key not in self._bases:
             self.explain(growth)
         return self._bases[growth.key]
 
-    def _explain(self, growth: Growth) -> Draft | None:
-        if growth.key == NATIVE:
-            return self._unexplained(growth)
-        site = self._heap.sites.get(growth.key)
-        if site is None or (site.parent is None and growth.members == (site.key,)):  # frames with only numbers
-            return None
-        root = site.root
-        if root.anchor in (Anchor.WAITING_CYCLE, Anchor.HIDDEN_CYCLE):
-            return self._cycle(root, growth)
-        if site.role is Role.NODE:
-            return self._growing_graph(site)
-        if finding := self._heap.shape(site.objects[0]).diagnose(site.objects[0]):
-            self._orphans_are_explained, self._basis = True, Basis(emptied_by=root.emptied_by)
-            blame = finding.blame and source.locate(finding.blame.file, finding.blame.line)
-            room = self._heap.shape(site.objects[0]).capacity(site.objects[0])
-            return Draft(replace(finding, blame=blame), 1, "executable", room=room, absorbs_orphans=True)
-        sample = samples.of_site(self._heap, site, growth)
-        if site.parent is None and root.frame:
-            self._basis = Basis(frames=site)
-            return explain_frames(site, sample.held_by(sample.kept[0].target), self.blamer(self._heap))
-        if root.anchor is not Anchor.ELSEWHERE:
-            return self._held(sample, growth)
-        orphan = sample.references[0].target
-        item = sample.kept[0].target if sample.route and sample.kept and growth.members != (site.key,) else None
-        if item is not None and (heap := self._snapshot.from_library(item)):  # its holder is among the orphans too
-            return self._held(samples.in_library(heap, item), growth)
-        if heap := self._snapshot.from_library(orphan):
-            return self._held(samples.in_library(heap, orphan), growth)
-        is_container = len(sample.route) > 1 or item is not None  # it gains items, whatever holds it
-        if not is_container:
-            return self._native(sample.held_by(orphan))
-        draft = self._held(sample, growth)
-        return draft if site.parent else replace(draft, growing_link=None)  # orphans were counted, and not its items
-
     def library_holders(self, growth: Growth) -> Iterator[tuple[Sample, Finding]]:
-        """Those that have gained objects too small to count, which may own the memory that only the meters show."""
+        """Library containers that gained objects too small to report, which may own growth that has no holder."""
         gained = growth.gained_orphans
         sites = [site for site in self._heap.sites.values() if gained.get(site.key, 0) >= ENOUGH_RISES]
         weights = site_totals(self._heap)
         for site in sorted(sites, key=lambda site: -weights[site.key].total)[:_MOST_SUSPECTS]:
             orphan = site.objects[len(site.objects) // 2]
             heap = self._snapshot.from_library(orphan)
-            # A library that has no more of them than were there anyway may have gained none.
+            # If the library has no more of them than existed before the growth, it may have gained none.
             if heap and sum(obj in heap for obj in site.objects) > len(site.objects) - gained[site.key]:
                 inner, outer = (samples.in_library(heap, orphan, which) for which in (-1, 0))
                 for sample in (inner, outer) if len(outer.route) < len(inner.route) else (inner,):
-                    yield sample, self._held(sample, growth).finding
+                    yield sample, self._held(sample, growth).draft.finding
 
     def is_of_latest_step(self, obj: object) -> bool:
         marks, birth = self._evidence.marks, self._heap.shape(obj).birth(obj)
@@ -161,76 +143,105 @@ class Explainer:
             self._blamers[heap] = Blamer(heap, self._evidence.journal, self._evidence.origins)
         return self._blamers[heap]
 
-    def _cycle(self, root: Root, growth: Growth) -> Draft:
-        orphans, entry = self._snapshot.orphans, root.edges[len(root.edges) // 2][1]
-        if orphans.is_held_from_outside(entry) and (heap := self._snapshot.from_library(entry)):
-            return self._held(samples.in_library(heap, entry), growth)
+    def _is_stored_directly(self, sample: Sample) -> bool:
+        blame = self.blamer(sample.heap).for_growth(sample.route, sample.kept)
+        return blame is not None and blame.direct
+
+    def _explain(self, growth: Growth) -> _Explanation | None:
+        """Choose the explanation by what grows: native memory, cycles, one graph, a cache, frames or a container."""
+        if growth.key == NATIVE:
+            return self._unexplained(growth)
+        site = self._heap.sites.get(growth.key)
+        if site is None or (site.parent is None and growth.members == (site.key,)):  # frames that hold only numbers
+            return None
+        root = site.root
+        if root.anchor in (Anchor.WAITING_CYCLE, Anchor.HIDDEN_CYCLE):
+            return self._cycle(root, growth)
+        if site.role is Role.NODE:
+            return self._growing_graph(site)
+        shape = self._heap.shape(site.objects[0])
+        if finding := shape.diagnose(site.objects[0]):  # a compiler's cache, which its framework's reader explains
+            finding = replace(finding, blame=finding.blame and source.locate(finding.blame.file, finding.blame.line))
+            draft = Draft(finding, 1, "executable", room=shape.capacity(site.objects[0]), absorbs_orphans=True)
+            return _Explanation(draft, Basis(emptied_by=root.emptied_by))
+        sample = samples.of_site(self._heap, site, growth)
+        if site.parent is None and root.frame:
+            draft = explain_frames(site, sample.held_by(sample.kept[0].target), self.blamer(self._heap))
+            return _Explanation(draft, Basis(frames=site))
+        return self._orphans(site, sample, growth) if root.anchor is Anchor.ELSEWHERE else self._held(sample, growth)
+
+    def _orphans(self, site: Site, sample: Sample, growth: Growth) -> _Explanation:
+        """No variable of the program leads to these objects, so a library or native code holds them."""
+        orphan = sample.references[0].target
+        items = [sample.kept[0].target] if sample.route and sample.kept and growth.members != (site.key,) else []
+        if found := self._held_by_library([*items, orphan], growth):
+            return found
+        if items or len(sample.route) > 1:  # a container gains items, and that explains the growth whoever holds it
+            found = self._held(sample, growth)
+            return found if site.parent else found.with_draft(growing_link=None)  # orphans were counted, not items
+        sample = sample.held_by(orphan)
+        blame = self.blamer(sample.heap).for_handover([ref.target for ref in sample.references])
+        words = advice.native_growth(sample.heap.shape(orphan).name)
+        return self._explanation(sample, Kind.NATIVE_GROWTH, words, blame, None).with_draft(growing_link=None)
+
+    def _held_by_library(self, candidates: Sequence[object], growth: Growth) -> _Explanation | None:
+        """Explain the growth from the first of these objects that a library's globals lead to."""
+        for obj in candidates:
+            if heap := self._snapshot.from_library(obj):
+                return self._held(samples.in_library(heap, obj), growth)
+        return None
+
+    def _cycle(self, root: Root, growth: Growth) -> _Explanation:
+        heap, orphans, entry = self._heap, self._snapshot.orphans, root.edges[len(root.edges) // 2][1]
+        if orphans.is_held_from_outside(entry) and (found := self._held_by_library([entry], growth)):
+            return found
         references, is_hidden = orphans.references_within(entry), root.anchor is Anchor.HIDDEN_CYCLE
-        finding, closing = explain_cycle(self._heap, self.blamer(self._heap), references, is_hidden)
-        self._basis = Basis(cycles=[member for _, member in root.edges], closing=closing if is_hidden else None)
-        authors = {type(ref.source): self._heap.authors.of_class(type(ref.source)) for ref in references}
+        finding, closing = explain_cycle(heap, self.blamer(heap), references, is_hidden)
+        basis = Basis(cycles=[member for _, member in root.edges], closing=closing if is_hidden else None)
+        authors = {type(ref.source): heap.authors.of_class(type(ref.source)) for ref in references}
         libraries = [passive.module_name(cls) for cls, author in authors.items() if author is Author.LIBRARY]
-        is_programs = Author.USER in authors.values() or any(map(self._is_recorded, references))
-        if is_hidden or is_programs or not libraries or finding.known_leak:
-            return Draft(finding)
-        # Such objects often own native memory, as a figure does its canvas.
-        return Draft(
-            replace(finding, library=libraries[0].partition(".")[0]), hides_memory=True, is_librarys_garbage=True
-        )
+        has_record = any(heap.shape(ref.source).role in (Role.NODE, Role.TAPE, Role.FRAME) for ref in references)
+        if is_hidden or Author.USER in authors.values() or has_record or not libraries or finding.known_leak:
+            return _Explanation(Draft(finding), basis)
+        # Only a library's objects are in the cycle. They often own native memory, as a figure owns its canvas.
+        finding = replace(finding, library=libraries[0].partition(".")[0])
+        return _Explanation(Draft(finding, hides_memory=True, is_librarys_garbage=True), basis)
 
-    def _is_recorded(self, ref: Reference) -> bool:
-        return self._heap.shape(ref.source).role in (Role.NODE, Role.TAPE, Role.FRAME)
-
-    def _held(self, sample: Sample, growth: Growth) -> Draft:
+    def _held(self, sample: Sample, growth: Growth) -> _Explanation:
+        """The usual case: `sample` leads from a variable to a holder that gains items."""
         heap, blamer = sample.heap, self.blamer(sample.heap)
         if (cache := sample.first(Role.CACHE, sample.route)) is not None:
             return self._cache(sample.held_by(cache))
         blame = blamer.for_growth(sample.route, sample.kept)
-        case = self._case(sample, blame)
-        kind, words = classify(sample, self._gains(heap, growth), case, blamer, blame)
+        suspect = Suspect(sample, self._gains(heap, growth), self._case(sample, blame), blame, blamer)
+        kind, words = classify(suspect)
         if Trait.CLEARABLE in kind.traits and (cure := own_cure(heap, sample.route)):
-            fix, edits = (f"{words.fix} {cure[0]}", words.edits + cure[1]) if kind is Kind.KEPT_GRAPH else cure
-            words = Advice(words.explanation, fix, edits)
-        draft = self._draft(sample, kind, words, blame, case.library)
-        holder = sample.route[-1].target
-        room = heap.shape(holder).capacity(holder)
-        if room is None and blame and blame.direct:
-            roots = [sample.root, *(site.root for site in heap.sites.values() if site.parent is None)]
-            room = shown_bound(sample.route, blame.location.file, roots)
-        length = heap.shape(holder).length(holder)
-        if room is None and type(holder) is list and length and holder[-1] is None and growth.key not in growth.members:
-            room = length  # its places were made in advance
-        is_state = draft.finding.kind is Kind.STORED_DATA and self._is_state(sample, growth, blame)
-        key = weak_key(sample) if case.library else None
-        if (
-            key is not None
-            and key in self._heap
-            and Sample(self._heap, self._heap.route(key), []).root.anchor is Anchor.WAITING_CYCLE
-        ):
-            draft = replace(draft, is_librarys_garbage=True)  # the entry goes when its key is collected
-        if sample.root.anchor is not Anchor.ELSEWHERE:  # orphans share a path only by their class
-            draft = replace(draft, has_siblings=bool(samples.siblings(heap, holder)))
-        return replace(draft, room=room if room and length <= room + 1 else None, is_state=is_state)
+            words = advice.with_cleanup(words, *cure, is_second_choice=Trait.GRAPH in kind.traits)
+        found = self._explanation(sample, kind, words, blame, suspect.case.library)
+        is_orphan = sample.root.anchor is Anchor.ELSEWHERE  # orphans share a reference path only by their class
+        return found.with_draft(
+            room=_room(suspect, growth),
+            is_state=found.draft.finding.kind is Kind.STORED_DATA and _is_working_state(suspect, growth),
+            is_librarys_garbage=bool(suspect.case.library) and self._is_garbage(weak_key(sample)),
+            has_siblings=not is_orphan and bool(samples.siblings(heap, suspect.holder)),
+        )
+
+    def _is_garbage(self, obj: object) -> bool:
+        """Whether the next collection will free `obj`, and so remove any entry that has it as a weak key."""
+        if obj is None or obj not in self._heap:
+            return False
+        return Sample(self._heap, self._heap.route(obj), []).root.anchor is Anchor.WAITING_CYCLE
 
     def _gains(self, heap: Heap, growth: Growth) -> Gains:
-        """Those that `heap` reaches. Orphans of all classes grow side by side, whoever holds them."""
+        """The gains that `heap` reaches. Orphans of all classes count as one growth, whoever holds them."""
         sites = self._heap.sites
         members = [sites[key] for key in growth.members if key in sites] if growth.is_orphan else []
         others = {site.key for site in members if not any(obj in heap for obj in site.objects)}
         gains = [(sites[key], gain) for key, gain in growth.gains.items() if key in sites]
         return [(site, gain) for site, gain in gains if others.isdisjoint(a.key for a in site.lineage())] or gains
 
-    def _is_state(self, sample: Sample, growth: Growth, blame: Blame | None) -> bool:
-        """A library's variable within one call, or an array that is replaced by a larger one and then worked on."""
-        root, holder = sample.root, sample.route[-1].target
-        if root.anchor is Anchor.LOCAL and root.library and sample.route[0].label != "self":
-            return True
-        is_resized = growth.members == (growth.key,) and sample.heap.shape(holder).role is Role.ARRAY
-        return is_resized and not (
-            blame and blame.direct and self.blamer(sample.heap).only_extends(blame, sample.route)
-        )
-
-    def _cache(self, sample: Sample) -> Draft:
+    def _cache(self, sample: Sample) -> _Explanation:
+        """A `functools` cache. Blame its decorator, or the program's call if a library owns the function."""
         heap, cache = sample.heap, sample.route[-1].target
         function = passive.attributes(cache).get("__wrapped__")
         name, keyed_on_self, blame, library = "the function", False, None, None
@@ -241,14 +252,14 @@ class Explainer:
             if heap.authors.of_code(code.co_filename, function.__globals__) is Author.USER:
                 blame = Blame(source.locate(code.co_filename, code.co_firstlineno))
             else:
-                library, blame = (
-                    holding_library(sample, None),
-                    self.blamer(heap).for_call(lambda called: called is code),
-                )
-        draft = self._draft(sample, Kind.UNBOUNDED_CACHE, advice.unbounded_cache(name, keyed_on_self), blame, library)
-        return replace(draft, room=heap.shape(cache).capacity(cache))
+                library = holding_library(sample, None)
+                blame = self.blamer(heap).for_call(lambda called: called is code)
+        words = advice.unbounded_cache(name, keyed_on_self)
+        found = self._explanation(sample, Kind.UNBOUNDED_CACHE, words, blame, library)
+        return found.with_draft(room=heap.shape(cache).capacity(cache))
 
-    def _growing_graph(self, graph: Site) -> Draft:
+    def _growing_graph(self, graph: Site) -> _Explanation:
+        """One graph gains nodes every step. Its carrier is the array that takes it from one step to the next."""
         heap, evidence = self._heap, self._evidence
         carrier = find_carrier(heap, graph, self.blamer(heap), evidence.origins, evidence.marks)
         if samples.through(heap, carrier.array).root.anchor is Anchor.ELSEWHERE:
@@ -260,53 +271,69 @@ class Explainer:
         if (wording := heap.shape(carrier.node).wording).evaluate:
             kind, words = Kind.PENDING_EXPRESSION, advice.growing_expression(case, wording)
         else:
-            others = [
-                self._case(Sample(heap, heap.route(other), []), None) for other in carrier.others if other in heap
-            ]
+            routes = (heap.route(other) for other in carrier.others if other in heap)
+            others = [self._case(Sample(heap, route, []), None) for route in routes]
             kind, words = Kind.GROWING_GRAPH, advice.growing_graph(case, carrier, others)
-        draft = self._draft(sample, kind, words, blame, None if case.library in FRAMEWORK_PACKAGES else case.library)
-        return replace(draft, growing_link=(draft.growing_link or 0) + 1, unit="node")
+        library = None if case.library in FRAMEWORK_PACKAGES else case.library
+        found = self._explanation(sample, kind, words, blame, library)
+        return found.with_draft(growing_link=(found.draft.growing_link or 0) + 1, unit="node")
 
-    def _native(self, sample: Sample) -> Draft:
-        """Python objects that only native code refers to."""
-        blame = self.blamer(sample.heap).for_handover([ref.target for ref in sample.references])
-        words = advice.native_growth(sample.heap.shape(sample.route[0].target).name)
-        return replace(self._draft(sample, Kind.NATIVE_GROWTH, words, blame, None), growing_link=None)
+    def _unexplained(self, growth: Growth) -> _Explanation:
+        """Allocated memory grows, and the walk found no holder.
 
-    def _unexplained(self, growth: Growth) -> Draft:
-        """Arrays and strings are not tracked, so a library's old container can gain them unnoticed."""
+        The collector does not track arrays and strings, so a library's old container can gain them unnoticed.
+        Look for one whose items add up to the growth, before blaming native code.
+        """
+        least = thresholds.CONTAINER_SHARE * growth.trend.gain
         for container in self._snapshot.libraries.containers():
-            items, least = (
-                container.values() if type(container) is dict else container,
-                thresholds.CONTAINER_SHARE * growth.trend.gain,
-            )
+            items = container.values() if type(container) is dict else container
             item = next(iter(items) if type(items) is set else reversed(items))
             if payload(self._heap, item) * len(items) < least or item in self._heap:
                 continue
             alike = {id(other): other for other in items if type(other) is type(item)}.values()
-            explains_it = len(alike) >= 3 and sum(payload(self._heap, other) for other in alike) >= least
+            explains_it = len(alike) >= ENOUGH_RISES and sum(payload(self._heap, other) for other in alike) >= least
             if explains_it and (heap := self._snapshot.from_library(container)):
                 return self._held(samples.through(heap, item), growth)
         line = self._evidence.gains.keeping_line() if self._evidence.gains and growth.devices[HOST] else None
         words = advice.unexplained_growth(has_line=line is not None)
         finding = Finding.of(Kind.NATIVE_GROWTH, words, line.location if line else None)
-        return Draft(recognise(finding, self._heap, [], self.blamer(self._heap), line))
+        return _Explanation(Draft(recognise(finding, self._heap, [], self.blamer(self._heap), line)))
 
     def _case(self, sample: Sample, blame: Blame | None) -> Case:
         return case_of(sample, blame, self.blamer(sample.heap), self._evidence.moment)
 
-    def _draft(self, sample: Sample, kind: Kind, words: Advice, blame: Blame | None, library: str | None) -> Draft:
+    def _explanation(
+        self, sample: Sample, kind: Kind, words: Advice, blame: Blame | None, library: str | None
+    ) -> _Explanation:
+        """Add the chain of references to the advice, and use a known library leak's text if one matches."""
         heap, blamer = sample.heap, self.blamer(sample.heap)
-        self._basis = Basis(sample, emptied_by=sample.root.emptied_by if len(sample.route) == 1 else "")
+        has_graph = sample.first(Role.NODE) is not None
         links, holder_link = Chains(heap, blamer.made_at).from_root(sample.route, sample.kept)
-        if (
-            blame
-            and sample.first(Role.NODE) is None
-            and not any(link.made_at for link in links)
-            and len(links) > holder_link + 1
-        ):
-            links[-1] = replace(links[-1], made_at=blamer.definition(blame))
+        if blame and not has_graph and links[holder_link + 1 :] and not any(link.made_at for link in links):
+            links[-1] = replace(links[-1], made_at=blamer.definition(blame))  # only graph nodes record their line
         finding = Finding.of(kind, words, blame and blame.location, chain=tuple(links), library=library)
-        nodes = heap.nodes[-2000:] if sample.first(Role.NODE) is not None else ()
-        hides_memory = any(heap.shape(node).hides_memory(node) for node in nodes)
-        return Draft(recognise(finding, heap, sample.references, blamer), holder_link, hides_memory=hides_memory)
+        hides_memory = has_graph and any(heap.shape(node).hides_memory(node) for node in heap.nodes[-2000:])
+        draft = Draft(recognise(finding, heap, sample.references, blamer), holder_link, hides_memory=hides_memory)
+        return _Explanation(draft, Basis(sample, emptied_by=sample.root.emptied_by if len(sample.route) == 1 else ""))
+
+
+def _room(suspect: Suspect, growth: Growth) -> int | None:
+    """The most items that the holder will ever have, if its type, the source or its preallocated slots show that."""
+    sample, blame, holder = suspect.sample, suspect.blame, suspect.holder
+    shape = sample.heap.shape(holder)
+    room, length = shape.capacity(holder), shape.length(holder)
+    if room is None and blame and blame.direct:
+        roots = [sample.root, *(site.root for site in sample.heap.sites.values() if site.parent is None)]
+        room = shown_bound(sample.route, blame.location.file, roots)
+    if room is None and type(holder) is list and length and holder[-1] is None and growth.key not in growth.members:
+        room = length
+    return room if room and length <= room + 1 else None
+
+
+def _is_working_state(suspect: Suspect, growth: Growth) -> bool:
+    """A library's local variable within one call, or an array that is replaced by a larger one and then used."""
+    sample, blame = suspect.sample, suspect.blame
+    if sample.root.anchor is Anchor.LOCAL and sample.root.library and sample.route[0].label != "self":
+        return True
+    is_resized = growth.members == (growth.key,) and sample.heap.shape(suspect.holder).role is Role.ARRAY
+    return is_resized and not (blame and blame.direct and suspect.blamer.only_extends(blame, sample.route))

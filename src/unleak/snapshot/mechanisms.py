@@ -1,17 +1,19 @@
-"""Tells apart the ways in which a holder that the program can reach keeps memory."""
+"""Decides which kind of leak a growing container is. Each kind has one recogniser, and the first that matches wins."""
 
 import weakref
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from unleak.findings import Advice, Kind
+from unleak.findings import Advice
 from unleak.heap import passive
 from unleak.heap.python_shapes import CAPTURED
 from unleak.heap.roots import EXIT_HANDLERS, SIGNAL_HANDLERS
 from unleak.heap.shape import ITEM, KEY, Role
 from unleak.heap.sites import Site
+from unleak.kinds import Kind
 from unleak.protocol import Gain
 from unleak.snapshot import advice
 from unleak.snapshot.blame import Blame, Blamer
@@ -26,86 +28,162 @@ _referent: Callable[[Any], object] = weakref.ref.__call__
 _callback: Callable[[object], object] = vars(weakref.ref)["__callback__"].__get__
 
 
-def classify(sample: Sample, gains: Gains, case: Case, blamer: Blamer, blame: Blame | None) -> tuple[Kind, Advice]:
-    roles = {site.role for site, gain in gains if gain.objects >= 2}
-    if sample.root.name == EXIT_HANDLERS and len(sample.route) == 1:
-        return Kind.EXIT_HANDLERS, advice.exit_handlers()
-    if (weak := _defeated_weakref(sample)) is not None:
-        referent = sample.heap.shape(_referent(weak)).name
-        return Kind.KEPT_REFERENT, advice.kept_referent(case, referent, type(_callback(weak)) is weakref.finalize)
-    if sample.first(Role.TAPE, sample.route) is not None:
-        return Kind.KEPT_TAPE, advice.reused_tape(case)
-    is_hook = sample.kept and _is_hook(sample.kept[0].target) and Role.TAPE not in roles
-    if is_hook and sample.root.name == SIGNAL_HANDLERS:
-        return Kind.PILED_HOOKS, advice.chained_handlers()
-    holder = sample.route[-1].target
-    is_alone = sample.heap.shape(holder).role is Role.CONTAINER and sample.heap.shape(holder).length(holder) < 2
-    is_queue = type(holder) is deque  # of tasks, each of which is called once
-    if is_hook and not (is_alone or is_queue or (blame and blame.direct)):
-        return Kind.PILED_HOOKS, advice.piled_hooks(case)
-    if Role.FRAME in roles:
-        is_error = any(site.name == "traceback" for site, _ in gains)
-        return Kind.STORED_EXCEPTION, (advice.stored_exception if is_error else advice.stored_frames)(case)
-    if Role.NODE in roles:
-        return _graph(sample, gains, case, blamer)
-    if Role.TAPE in roles:
-        return Kind.KEPT_TAPE, advice.kept_tape(case)
-    if _pins_base(gains):
-        return Kind.PINNED_BASE, advice.pinned_base(case)
-    is_wrapper = type(holder) is FunctionType and is_hook and sample.kept[0].label.startswith(CAPTURED)
-    return Kind.STORED_DATA, advice.nested_wrappers() if is_wrapper else advice.stored_data(case)
+@dataclass(frozen=True)
+class Suspect:
+    """What the recognisers know about a holder: the container or object that keeps more memory every step."""
+
+    sample: Sample  # the references from a variable to the holder, and on into one of its new items
+    gains: Gains  # how much each reference path below the holder has grown
+    case: Case  # the program's own names for the holder and the stored value
+    blame: Blame | None
+    blamer: Blamer
+
+    @property
+    def holder(self) -> object:
+        return self.sample.route[-1].target
+
+    def collects(self, role: Role) -> bool:
+        """Whether objects with this role accumulate below the holder. One alone could be the current step's."""
+        return any(site.role is role and gain.objects >= 2 for site, gain in self.gains)
+
+    @property
+    def collects_callbacks(self) -> bool:
+        """A tape can be callable too, as a JAX pullback is, but it is no callback."""
+        kept = self.sample.kept
+        return bool(kept) and _is_callback(kept[0].target) and not self.collects(Role.TAPE)
 
 
-def _defeated_weakref(sample: Sample) -> object:
-    """A weak reference whose callback would remove an entry of the holder, which keeps the referent alive."""
-    heap, holder = sample.heap, sample.route[-1].target
-    edges = heap.edges(holder)
-    columns = ([target for label, target in edges if label == wanted] for wanted in (KEY, ITEM))
-    entries = [column[len(column) // 2] for column in columns if column]  # the program still has the newest
+def classify(suspect: Suspect) -> tuple[Kind, Advice]:
+    return next((kind, words) for kind, recognise in _RECOGNISERS if (words := recognise(suspect)))
+
+
+def _exit_handlers(suspect: Suspect) -> Advice | None:
+    sample = suspect.sample
+    return advice.EXIT_HANDLERS if sample.root.name == EXIT_HANDLERS and len(sample.route) == 1 else None
+
+
+def _kept_referent(suspect: Suspect) -> Advice | None:
+    """A weak reference's callback would remove the holder's entry, but that entry keeps the referent alive."""
+    heap, holder = suspect.sample.heap, suspect.holder
+    entries = _typical(suspect.sample, KEY) + _typical(suspect.sample, ITEM)
     for obj in entries + [part for entry in entries for _, part in heap.edges(entry)[:_MOST_PARTS]]:
-        if issubclass(type(obj), weakref.ref) and _callback(obj) is not None:
-            to_referent, to_weakref = ([id(ref.source) for ref in heap.route(end)] for end in (_referent(obj), obj))
-            if id(holder) in to_referent and id(_referent(obj)) not in to_weakref:
-                return obj
+        if issubclass(type(obj), weakref.ref) and (callback := _callback(obj)) is not None:
+            referent = _referent(obj)
+            to_referent, to_weakref = ([id(ref.source) for ref in heap.route(end)] for end in (referent, obj))
+            if id(holder) in to_referent and id(referent) not in to_weakref:
+                return advice.kept_referent(suspect.case, heap.shape(referent).name, type(callback) is weakref.finalize)
     return None
 
 
-def weak_key(sample: Sample) -> object:
-    """What one of the holder's keys refers to weakly, if anything."""
-    keys = [target for label, target in sample.heap.edges(sample.route[-1].target) if label == KEY]
-    return _referent(keys[len(keys) // 2]) if keys and issubclass(type(keys[len(keys) // 2]), weakref.ref) else None
+def _reused_tape(suspect: Suspect) -> Advice | None:
+    is_in_tape = suspect.sample.first(Role.TAPE, suspect.sample.route) is not None
+    return advice.reused_tape(suspect.case) if is_in_tape else None
 
 
-def _graph(sample: Sample, gains: Gains, case: Case, blamer: Blamer) -> tuple[Kind, Advice]:
-    heap = sample.heap
-    if (node := sample.first(Role.NODE)) is not None and heap.shape(node).wording.evaluate:
-        return Kind.PENDING_EXPRESSION, advice.kept_expression(case, heap.shape(node).wording)
-    for ref in sample.kept if case.runs_backward else ():
-        shape = heap.shape(ref.source)
+def _piled_hooks(suspect: Suspect) -> Advice | None:
+    """A library's registry gains callbacks. Those that the program stores itself are its data."""
+    if not suspect.collects_callbacks:
+        return None
+    if suspect.sample.root.name == SIGNAL_HANDLERS:
+        return advice.CHAINED_HANDLERS
+    holder, shape = suspect.holder, suspect.sample.heap.shape(suspect.holder)
+    is_alone = shape.role is Role.CONTAINER and shape.length(holder) < 2
+    is_queue = type(holder) is deque  # of tasks, each of which is called once
+    is_stored_by_program = suspect.blame is not None and suspect.blame.direct
+    return None if is_alone or is_queue or is_stored_by_program else advice.piled_hooks(suspect.case)
+
+
+def _stored_exception(suspect: Suspect) -> Advice | None:
+    if not suspect.collects(Role.FRAME):
+        return None
+    has_traceback = any(site.name == "traceback" for site, _ in suspect.gains)
+    return advice.stored_exception(suspect.case) if has_traceback else advice.stored_frames(suspect.case)
+
+
+def _pending_expression(suspect: Suspect) -> Advice | None:
+    node = suspect.sample.first(Role.NODE) if suspect.collects(Role.NODE) else None
+    wording = suspect.sample.heap.shape(node).wording
+    return advice.kept_expression(suspect.case, wording) if wording.evaluate else None
+
+
+def _ctx_state(suspect: Suspect) -> Advice | None:
+    """The memory is in an attribute of a graph node, which backward has run through and not released."""
+    if not (suspect.collects(Role.NODE) and suspect.case.runs_backward):
+        return None
+    for ref in suspect.sample.kept:
+        shape = suspect.sample.heap.shape(ref.source)
         if shape.role is Role.NODE and shape.namespace(ref.source) and ref.label.startswith("."):
-            store = blamer.for_reference(ref, [ref.target])
-            place = f" (line {store.location.line})" if store else ""
-            return Kind.CTX_STATE, advice.node_state(case, shape.wording, shape.spell(*ref), place)
-    in_graphs = [(site, gain) for site, gain in gains if any(above.role is Role.NODE for above in site.lineage())]
-    saves_tensors = any(site.buffers and gain.own > 0 for site, gain in in_graphs)
-    data = sum(gain.own for site, gain in gains if site.buffers) - sum(g.own for site, g in in_graphs if site.buffers)
-    return Kind.KEPT_GRAPH, advice.kept_graph(case, saves_tensors, data > sum(gain.own for _, gain in gains) / 2)
+            store = suspect.blamer.for_reference(ref, [ref.target])
+            return advice.node_state(suspect.case, shape.wording, shape.spell(*ref), store and store.location.line)
+    return None
 
 
-def _pins_base(gains: Gains) -> bool:
-    shown = sum(gain.shown for site, gain in gains if not _is_base(site))
+def _kept_graph(suspect: Suspect) -> Advice | None:
+    if not suspect.collects(Role.NODE):
+        return None
+    arrays = [(site, gain.own) for site, gain in suspect.gains if site.buffers]
+    saved = [nbytes for site, nbytes in arrays if _is_below(site, Role.NODE)]
+    values = sum(nbytes for _, nbytes in arrays) - sum(saved)
+    is_mostly_values = values > sum(gain.own for _, gain in suspect.gains) / 2
+    return advice.kept_graph(suspect.case, any(nbytes > 0 for nbytes in saved), is_mostly_values)
+
+
+def _kept_tape(suspect: Suspect) -> Advice | None:
+    return advice.kept_tape(suspect.case) if suspect.collects(Role.TAPE) else None
+
+
+def _pinned_base(suspect: Suspect) -> Advice | None:
+    """The arrays show much less memory than they keep, and copying them would save more than their overhead."""
+    gains = suspect.gains
+    # An array below another array is its base, unless it is its gradient.
+    shown = sum(gain.shown for site, gain in gains if "grad" in site.label or not _is_below(site.parent, Role.ARRAY))
     held = sum(gain.own for site, gain in gains if site.buffers)
     overhead = sum(gain.own for site, gain in gains if not site.buffers)
-    return shown > 0 and held > thresholds.VIEW_FACTOR * shown and held - shown > overhead
+    is_pinned = 0 < thresholds.VIEW_FACTOR * shown < held and held - shown > overhead
+    return advice.pinned_base(suspect.case) if is_pinned else None
 
 
-def _is_base(site: Site) -> bool:
-    """An array that another array leads to is its base, unless it is its gradient."""
-    return any(above.role is Role.ARRAY for above in site.lineage() if above is not site) and "grad" not in site.label
+def _stored_data(suspect: Suspect) -> Advice:
+    is_wrapper = type(suspect.holder) is FunctionType and suspect.collects_callbacks
+    if is_wrapper and suspect.sample.kept[0].label.startswith(CAPTURED):
+        return advice.NESTED_WRAPPERS
+    return advice.stored_data(suspect.case)
 
 
-def _is_hook(obj: object) -> bool:
-    """Something to call. Weak references, classes, tuples and modules with a `forward` may be too, but are data."""
+# First those that go by what the holder is, then those that go by what it keeps. The last always matches.
+_RECOGNISERS: tuple[tuple[Kind, Callable[[Suspect], Advice | None]], ...] = (
+    (Kind.EXIT_HANDLERS, _exit_handlers),
+    (Kind.KEPT_REFERENT, _kept_referent),
+    (Kind.KEPT_TAPE, _reused_tape),
+    (Kind.PILED_HOOKS, _piled_hooks),
+    (Kind.STORED_EXCEPTION, _stored_exception),
+    (Kind.PENDING_EXPRESSION, _pending_expression),
+    (Kind.CTX_STATE, _ctx_state),
+    (Kind.KEPT_GRAPH, _kept_graph),
+    (Kind.KEPT_TAPE, _kept_tape),
+    (Kind.PINNED_BASE, _pinned_base),
+    (Kind.STORED_DATA, _stored_data),
+)
+
+
+def weak_key(sample: Sample) -> object:
+    """The referent of a typical key of the holder, if its keys are weak references. Otherwise None."""
+    return next((_referent(key) for key in _typical(sample, KEY) if issubclass(type(key), weakref.ref)), None)
+
+
+def _typical(sample: Sample, label: str) -> list[object]:
+    """The holder's middle key or item, if it has any. The program may still have a variable for the newest."""
+    targets = [target for found, target in sample.heap.edges(sample.route[-1].target) if found == label]
+    return [targets[len(targets) // 2]] if targets else []
+
+
+def _is_below(site: Site | None, role: Role) -> bool:
+    """Whether this reference path ends at, or passes through, an object with the role."""
+    return site is not None and any(above.role is role for above in site.lineage())
+
+
+def _is_callback(obj: object) -> bool:
+    """Weak references, classes, tuples and models with a `forward` can be callable too, but they are data."""
     if issubclass(type(obj), (weakref.ref, type, tuple)):
         return False
     members = [passive.class_namespace(base) for base in passive.bases(type(obj))]

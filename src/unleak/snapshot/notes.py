@@ -14,7 +14,7 @@ from unleak.thresholds import diagnosis as thresholds
 
 
 def spent_state(heap: Heap, blamer: Blamer) -> Iterator[Finding]:
-    """Large attributes of a graph node whose backward has run."""
+    """Notes on large attributes of graph nodes that backward has already run through."""
     totals = site_totals(heap)
     for site in list(heap.sites.values()):
         if not (site.parent and site.parent.role is Role.NODE and site.label.startswith(".")):

@@ -1,16 +1,17 @@
-"""Explains running frames that pile up: in threads that never end, or in a recursion that never returns."""
+"""Explains stack frames that accumulate: in threads that never end, or in a recursion that never returns."""
 
 import threading
 from dataclasses import replace
 from types import CodeType, FrameType
 
-from unleak.findings import Finding, Kind, Link
+from unleak.findings import Finding, Link
 from unleak.frameworks.cures import THREAD_CURES
 from unleak.heap import frames, passive
 from unleak.heap.authors import Author, package_name
 from unleak.heap.roots import Root
 from unleak.heap.sites import Site
 from unleak.journal import source
+from unleak.kinds import Kind
 from unleak.protocol import Draft
 from unleak.snapshot import advice
 from unleak.snapshot.blame import Blamer
@@ -19,13 +20,13 @@ from unleak.snapshot.samples import Sample
 
 
 def explain_frames(site: Site, sample: Sample, blamer: Blamer) -> Draft:
-    """`site` has the roots of all the frames of one function, and `sample` leads from one of them to its data."""
+    """`site` has a root for each running call of one function, and `sample` leads from one of them to its data."""
     heap, root = sample.heap, sample.root
     assert root.frame and root.innermost
     threads = {id(other.innermost) for other in site.objects if isinstance(other, Root)}
     links, _ = Chains(heap, blamer.made_at).from_root(sample.route, sample.kept)
     if 2 * len(threads) <= len(site.objects) and len(threads) < 3:
-        outermost = site.root.frame or root.frame  # which is at the call
+        outermost = site.root.frame or root.frame  # it is paused at the recursive call
         call = source.locate(outermost.f_code.co_filename, outermost.f_lineno)
         chain = (Link("<stack>", f"frame of {root.name}()"), *links)
         finding = Finding.of(Kind.STORED_EXCEPTION, advice.endless_recursion(root.name), call, chain=chain)

@@ -1,4 +1,7 @@
-"""Spells a fix, and its edits, with the program's own names."""
+"""Writes a fix and its edits with the program's own variable names.
+
+A form is a piece of code in which `{}` stands for an expression of the program. Each framework's `Wording` has its own.
+"""
 
 import itertools
 import os
@@ -9,7 +12,7 @@ from typing import NamedTuple
 from unleak.edits import Action, Edit, Replacement, mentions
 from unleak.heap.shape import Wording
 
-_VIEW = "since a view would keep the whole of its base"
+_VIEW = "because a view would keep the whole array in memory"
 _REBUILT: dict[type, str] = {
     tuple: "tuple(EACH for t in {})",
     list: "[EACH for t in {}]",
@@ -20,8 +23,8 @@ _REBUILT: dict[type, str] = {
 class Bundle(NamedTuple):
     """A tuple, list or dict whose arrays all need the same fix."""
 
-    cls: type | None  # None for its items, which the program takes one at a time
-    is_mixed: bool = False  # it has other things in it too
+    cls: type | None  # None if the program stores the items one at a time
+    is_mixed: bool = False  # it also contains values that are not arrays
 
     def for_each(self, form: str, wording: Wording) -> str:
         condition = f" if {wording.is_array} else {{}}" if self.is_mixed else ""
@@ -30,11 +33,11 @@ class Bundle(NamedTuple):
 
 
 class StoredPart(NamedTuple):
-    """A part of a stored record that needs a fix of its own."""
+    """A field of a stored tuple, dict or dataclass that needs its own fix."""
 
-    name: str  # the way to it from the record
+    name: str  # how it is reached from the record
     value: str | None  # as the program writes it
-    as_number: Replacement  # where it is a scalar, and otherwise as below
+    as_number: Replacement  # converts it to a number if it is a scalar. Otherwise the same as `as_array`
     as_array: Replacement
     line: int  # 0 for the blamed one
     is_in_other_file: bool
@@ -57,7 +60,7 @@ class StoredPart(NamedTuple):
 class Case:
     """The program's own names for the things that a diagnosis is about."""
 
-    holder: str
+    holder: str  # the expression for the container or variable that keeps the memory
     value: str | None  # what the blamed line stores
     wording: Wording
     is_scalar: bool = False
@@ -67,12 +70,12 @@ class Case:
     holder_bundle: Bundle | None = None
     value_bundle: Bundle | None = None
     pins_base: bool = False  # the value is a small view of a large array
-    parts: tuple[StoredPart, ...] = ()  # they stand in for the value
-    members: tuple[str, ...] = ()  # that need a fix, if not all their places were found
+    parts: tuple[StoredPart, ...] = ()  # if there are any, they are fixed instead of the value
+    members: tuple[str, ...] = ()  # the fields that need a fix, if the source of some was not found
 
     @property
     def is_named(self) -> bool:
-        """Compiled code, such as `sum` or `reduce`, may have the holder instead of a variable."""
+        """False if the holder has no variable, because it is inside compiled code such as `sum` or `reduce`."""
         return not self.holder.startswith("<")
 
     @property
@@ -80,13 +83,14 @@ class Case:
         return mentions(self.value or "", self.holder)
 
     def reassignment(self, form: str) -> str:
-        """A statement that gives the holder, or each array in it, this form of itself."""
+        """A statement that applies `form` to the holder, or to each array in it, and assigns the result back."""
         return "{} = " + (self.holder_bundle.for_each(form, self.wording) if self.holder_bundle else form)
 
     def _for_value(self, form: str) -> str:
         return self.value_bundle.for_each(form, self.wording) if self.value_bundle else form
 
     def spelled(self, form: str, otherwise: str) -> str:
+        """`form` applied to the stored value, for the text of a fix. `otherwise` describes an unnamed value."""
         if self.parts:
             by_place = itertools.groupby(self.parts, lambda part: part.place)
             return ", and ".join(listed([part.spelled for part in parts]) + place for place, parts in by_place)
@@ -114,17 +118,9 @@ class Case:
 
     @property
     def detaching(self) -> tuple[Edit, ...]:
-        """The edits of `without_graph`."""
+        """The edits that `without_graph` describes."""
         detached = self.wording.copy.format(self.wording.detach) if self.pins_base else self.wording.detach
         return *self.as_number, *self.wrapped(detached)
-
-    @property
-    def not_recording(self) -> tuple[Edit, ...]:
-        return (Edit(Action.UNDER, self.wording.no_grad),) if self.wording.no_grad else ()
-
-    def in_order(self, *edits: Edit) -> tuple[Edit, ...]:
-        """As in a fix that opens with `no_grad`. Where backward does run, some part may still need no graph."""
-        return (*self.not_recording, *edits) if self.no_grad else (*edits, *self.not_recording)
 
     @property
     def verb(self) -> str:
@@ -135,12 +131,9 @@ class Case:
         return f"makes {self.library} keep" if self.library else "keeps"
 
     @property
-    def no_grad(self) -> str:
-        """The fix for a loop that records graphs and never uses them, or nothing."""
-        if self.runs_backward or not self.wording.no_grad:
-            return ""
-        where = " inside this thread (grad mode is per thread)" if self.in_worker_thread else ""
-        return f"Backward never runs in this loop. Put it under `{self.wording.no_grad}`{where}, or "
+    def needs_no_graph(self) -> bool:
+        """Whether the loop records graphs that it never uses, and the framework can be told not to."""
+        return not self.runs_backward and bool(self.wording.no_grad)
 
 
 def listed(items: Sequence[str]) -> str:

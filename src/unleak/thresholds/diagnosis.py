@@ -1,6 +1,6 @@
-"""Which kind a growth is of, and which holder it has."""
+"""How a growth gets its kind and its holder."""
 
-VIEW_FACTOR = 1.9  # a view pins its base if that is this many times its size, which takes in a half
+VIEW_FACTOR = 1.9  # a view is worth copying if its base is this many times larger. Under 2, so that a half counts
 SMALLEST_PAYLOAD = 1_024  # bytes. Anything smaller than a graph node is not worth pointing at
-LEAST_SPENT_STATE = 1_000_000  # bytes on a node after backward. Less does not change the peak
-CONTAINER_SHARE = 0.7  # of the unexplained gain, for a library's container to be its holder
+LEAST_SPENT_STATE = 1_000_000  # bytes left on a graph node after backward. Less hardly changes the peak
+CONTAINER_SHARE = 0.7  # of a growth, that a container's items must add up to for it to be the holder
