@@ -1,4 +1,4 @@
-"""A change to the program that may cure a finding. The advice offers it, and `unleak fix` writes and tries it."""
+"""A source change that may fix a finding. The advice proposes it, and `unleak fix` writes and tests it."""
 
 import re
 from dataclasses import dataclass
@@ -8,31 +8,31 @@ from enum import StrEnum
 class Action(StrEnum):
     """In `code`, `{}` stands for the subject. Modules go by their usual names, and are imported if need be."""
 
-    WRAP = "wrap"  # the subject on the blamed line, or else the value that it stores
-    CONVERT = "convert"  # the same, but its type changes, which only a run to the end can vouch for
+    WRAP = "wrap"  # apply `code` to the subject on the blamed line, or else to the value that it stores
+    CONVERT = "convert"  # like WRAP, but the type changes, so only a complete run can verify it
     CAPTURE = "capture"  # give the function on that line the subject, wrapped, as a default argument
     UNDER = "under"  # put the loop or the function under this context manager
-    DECORATE = "decorate"  # the function that has the subject as its decorator
+    DECORATE = "decorate"  # add `code` as a decorator of the function that the subject decorates
     BEFORE = "before"  # add this statement at the start of the blamed line's loop
-    AFTER = "after"  # the blamed line
-    AT_END = "at-end"  # of its loop or function, or else of the step
+    AFTER = "after"  # add it after the blamed line
+    AT_END = "at-end"  # add it at the end of that line's loop or function, or else of the step
     AT_STEP_END = "at-step-end"
-    UNDO = "undo"  # at such an end, call this method with the first argument of the blamed line's call to the subject
-    RELEASE = "release"  # there, run this on what the blamed line's call returns, named like the subject
-    CLEAR = "clear"  # there, run this on each object whose attribute of the subject's name is read
+    UNDO = "undo"  # at that end, call this method with the first argument of the blamed line's call to the subject
+    RELEASE = "release"  # at that end, run `code` on the result of the blamed call, named like the subject
+    CLEAR = "clear"  # at that end, run `code` on each object whose attribute of the subject's name is read
     RENEW = "renew"  # make the context manager in the subject anew for each use
     OUT_OF_PLACE = "out-of-place"  # write `x += y` as `x = x + y`
     REDECORATE = "redecorate"  # replace the blamed decorator
     RENAME = "rename"  # the subject is a qualified name, and so is its replacement
     ADD_KEYWORD = "add-keyword"  # to the blamed line's call to the subject
-    DROP_KEYWORD = "drop-keyword"  # those that match, from the decorators of the function that is the subject
+    DROP_KEYWORD = "drop-keyword"  # remove matching keywords from the decorators of the subject, a function
 
-    # These go exactly at their statement, since `unleak peak` has promised what they save there.
+    # These are made exactly at their statement, because `unleak peak` has computed the saving for that place.
     PRECEDE = "precede"
     FOLLOW = "follow"
     REMOVE = "remove"
-    ENCLOSE = "enclose"  # in this context manager, with those that follow it up to another statement
-    OMIT = "omit"  # the keyword that is the subject
+    ENCLOSE = "enclose"  # put the statement, or a run of statements, under this context manager
+    OMIT = "omit"  # remove the keyword argument that is the subject
 
 
 @dataclass(frozen=True)
@@ -54,5 +54,5 @@ class Edit:
 
 
 def mentions(code: str, subject: str) -> bool:
-    """As a whole, and not as part of a longer name or as an attribute of something else."""
+    """Whether `code` uses `subject` itself, and not a longer name or another object's attribute."""
     return re.search(rf"(?<![\w.]){re.escape(subject)}(?!\w)", code) is not None

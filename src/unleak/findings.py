@@ -52,17 +52,17 @@ class Loop:
 
 @dataclass(frozen=True)
 class WatchedLoop:
-    """What the meter showed at the ends of a loop's steps."""
+    """The memory in use at the ends of a loop's steps."""
 
     loop: Loop
     history: tuple[tuple[int, int], ...] = ()  # (step, bytes in use)
-    bound: int | None = None  # the most growth per step, after warm-up, that it does not rule out
+    bound: int | None = None  # the highest growth per step, after warm-up, that these readings allow
     bytes_per_step: int = 0  # if it grew steadily
 
 
 @dataclass(frozen=True)
 class Holder:
-    """One way in which memory is held."""
+    """A variable or container that keeps memory alive, with the references that lead there."""
 
     name: str  # as the program would write it
     chain: tuple[Link, ...]
@@ -90,9 +90,9 @@ class SavedArray:
 
 
 class Advice(NamedTuple):
-    """The words of a finding. Code is in backticks."""
+    """The text and the edits of a finding. Code is in backticks."""
 
-    explanation: str  # it continues the blamed line, as its subject
+    explanation: str  # starts with a verb, whose subject is the blamed line
     fix: str
     edits: tuple[Edit, ...] = ()  # those that `fix` describes come first
 
@@ -118,7 +118,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Process:
-    """One of a job's."""
+    """One process of a job."""
 
     name: str  # such as "rank 1"
     pid: int
@@ -142,6 +142,8 @@ class Share:
 
 @dataclass(frozen=True)
 class Finding:
+    """One cause of wasted memory. Every command reports these, and fills the fields that it can measure."""
+
     severity: Severity
     kind: Kind
     explanation: str
@@ -156,7 +158,7 @@ class Finding:
     history: tuple[tuple[int, int], ...] = ()  # (step, bytes held)
     known_leak: str | None = None  # its name in the table of library leaks
     fingerprint: str = ""  # the same wherever the code is moved to
-    other_holders: tuple[Holder, ...] = ()  # they keep the same memory, so all must change
+    other_holders: tuple[Holder, ...] = ()  # these keep the same memory, so all of them must change
     proof: str = ""  # what was cut in a copy of the process, and with what result
     proved_bytes: int | None = None  # what that freed
     proved_step: int | None = None
@@ -165,10 +167,10 @@ class Finding:
     allocations_per_second: float = 0.0
     stack: tuple[Frame, ...] = ()  # the blamed frame, then its callers
     timeline: tuple[tuple[int, int], ...] = ()  # (millisecond, bytes held)
-    interval: tuple[int, int] | None = None  # in which the bytes per step lie
-    process: str = ""  # the name of the one whose figures these are
-    shares: tuple[Share, ...] = ()  # of all that have this cause
-    held_bytes: int | None = None  # by its holder, when `unleak attach` left
+    interval: tuple[int, int] | None = None  # the lowest and highest `bytes_per_step` that fit the snapshots
+    process: str = ""  # the name of the process that these figures come from
+    shares: tuple[Share, ...] = ()  # one for each process that has this finding
+    held_bytes: int | None = None  # what the holder had when `unleak attach` left
     held_is_partial: bool = False  # only what came while unleak watched could be counted
     edits: tuple[Edit, ...] = ()  # alternatives, which `unleak fix` tries in order
     # From `unleak peak`.
@@ -229,7 +231,7 @@ class Report:
     seconds: float | None = None  # the length of a native recording
     seconds_left: int | None = None
     most_bytes_per_second: int | None = None  # that any call stack can be gaining, in a clean native report
-    flat_seconds: int = 0  # in which no step was counted, because the meters showed nothing to look at
+    flat_seconds: int = 0  # for how long steps were not counted, because memory was flat
     watched: tuple[WatchedLoop, ...] = ()  # the report's loop comes first, where the verdict is clean
     processes: tuple[Process, ...] = ()
     holders_now: tuple[Holder, ...] = ()  # the largest, when `unleak attach` left without a finding

@@ -1,4 +1,4 @@
-"""What a process records for `unleak peak`. Time is the number of an event, and has nothing to do with a clock."""
+"""What a process records for `unleak peak`. Times are sequence numbers of events, not seconds."""
 
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, StrEnum, auto
@@ -10,7 +10,7 @@ Place = tuple[str, int]  # a file and a line
 Address = tuple[str, int]  # a device and an address on it
 
 NEVER = 2**62
-TICK = 2  # from one event to the next, which leaves room for what is known only to have come before one
+TICK = 2  # between two events. The gap is for things that are only known to have happened before the second
 
 
 class Phase(StrEnum):
@@ -21,7 +21,7 @@ class Phase(StrEnum):
 
 
 class Part(StrEnum):
-    """Memory that has several roles counts under the first."""
+    """What a block of memory is used for. A block with several uses counts under the first."""
 
     PARAMETERS = "parameters"
     GRADIENTS = "gradients"
@@ -32,7 +32,7 @@ class Part(StrEnum):
 
 
 class StepKind(IntEnum):
-    """What ends a step. A later one is a better guess at what the user would call a step."""
+    """What ends a step. A higher value is closer to what the user would call a step."""
 
     LOOP = 0
     FORWARD = 1
@@ -44,7 +44,7 @@ class StepKind(IntEnum):
 class PeakSettings(NamedTuple):
     steps: int  # to measure
     loop: Place  # the file is empty unless --loop names one
-    last_step: int = 0  # up to which the program goes on, even if the measurement is over
+    last_step: int = 0  # the program runs up to this step, even if the measurement has ended
 
 
 class Allocation(NamedTuple):
@@ -55,7 +55,7 @@ class Allocation(NamedTuple):
 class NodeEvent(NamedTuple):
     """Backward has finished with a node of the graph."""
 
-    node: int  # the framework's clock at its birth
+    node: int  # the node's sequence number
 
 
 class Signal(Enum):
@@ -65,6 +65,8 @@ class Signal(Enum):
 
 @dataclass(eq=False, slots=True)
 class Block:
+    """One allocation, with the times at which it was made and freed."""
+
     address: Address
     nbytes: int
     born: int
@@ -79,15 +81,15 @@ class Mark:
     phase: Phase | None  # None while unleak itself computes with the framework
     module: str
     clock: int  # how many nodes the framework has made
-    keeps_graph: bool = False  # this backward was asked to
+    keeps_graph: bool = False  # this backward pass was asked to keep its graph
     time: int = 0
 
 
 class Variable(NamedTuple):
     name: str
-    last_use: Place | None = None  # the latest statement that has named it
+    last_use: Place | None = None  # the latest statement that used it
     dead_after: Place | None = None  # if nothing can read it any more: the statement after which to drop it
-    is_bound: bool = True  # on every path to there, so that `del` is safe
+    is_bound: bool = True  # it is assigned on every path to that statement, so `del` is safe
 
 
 class HoldKind(Enum):
@@ -99,17 +101,19 @@ class HoldKind(Enum):
 
 
 class Hold(NamedTuple):
-    """One way from a variable to a block."""
+    """One chain of references from a variable to a block."""
 
     variable: Variable
     kind: HoldKind = HoldKind.DIRECT
     node: int = -1
     stored_at: Place | None = None  # the user's line that sets the attribute
-    view: int = 0  # if the way is through a view of a small part of the block: the bytes that it shows
+    view: int = 0  # if the chain passes through a small view of the block: the size of that view
 
 
 @dataclass(slots=True)
 class Sighted:
+    """What one census saw of one block."""
+
     nbytes: int
     part: Part | None = None
     version: int = 0  # of a gradient, which backward may add to
@@ -119,7 +123,7 @@ class Sighted:
 
 @dataclass
 class Census:
-    """Who holds each block at a mark."""
+    """Which variables refer to each block at one mark, as seen in a snapshot."""
 
     sighted: dict[Address, Sighted]
     chains: dict[tuple[Address, Hold], tuple[Link, ...]]  # to the largest block of each variable and kind of hold
@@ -140,7 +144,7 @@ class PeakRecording:
     censuses: list[Census]
     node_runs: list[tuple[int, int]]  # a node, and when backward had finished with it
     ran: set[Place]  # the statements of the user's that have run
-    has_events: bool  # or else only the censuses show memory
+    has_events: bool  # whether allocations were logged. If not, only the censuses show memory
     highest: dict[str, int]  # on each device, before the first mark
     limits: list[str]
     failure: str = ""  # the error, if memory ran out. The last census is of that moment

@@ -1,4 +1,4 @@
-"""`unleak peak`: what fills the memory at its highest, and what need not be there."""
+"""`unleak peak`: what uses the memory at its peak, and what could be freed earlier."""
 
 import argparse
 import contextlib
@@ -8,7 +8,7 @@ from unleak.cli import arguments, outputs, run
 from unleak.session import Session
 from unleak.thresholds.peak import MEASURED_STEPS
 
-SUMMARY = "measure a few steps, and report what fills the memory at its highest and what is dead there"
+SUMMARY = "measure a few steps, and show what uses the memory at its peak and what could be freed earlier"
 USAGE = "unleak peak [OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGS...]"
 EXAMPLE = "unleak peak --html peak.html train.py --batch-size 64"
 

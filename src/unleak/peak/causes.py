@@ -1,6 +1,6 @@
-"""The reasons for which memory outlives its last use. Each knows when its edit would end a hold.
+"""The recognisers of `unleak peak`: the reasons why memory stays allocated after its last use.
 
-Only a few steps were seen, so code that did not run may need the memory. Where it could, there is no cause.
+Only a few steps were recorded, so code that did not run may still need the memory. If it might, no cause is reported.
 """
 
 import ast
@@ -13,28 +13,29 @@ from dataclasses import dataclass
 
 from unleak.edits import Action, Edit
 from unleak.findings import PlacedEdit
-from unleak.frameworks import training
-from unleak.frameworks.probes import GRADIENT_WORDS
+from unleak.frameworks.training import VOCABULARY
 from unleak.journal import blocks, source
 from unleak.journal.blocks import Unit
 from unleak.kinds import Kind
 from unleak.peak.timeline import SAVED_KINDS, Timeline
 from unleak.peak_data import NEVER, Block, Hold, HoldKind, Mark, Part, Phase, Place, StepKind
-from unleak.thresholds import peak as thresholds
+from unleak.thresholds.diagnosis import VIEW_FACTOR
 
-_WORDING = training.WORDING
-_HARMLESS = re.compile("|".join(training.HARMLESS_TO_GRADIENTS))
+_WORDING = VOCABULARY.wording
+_KEEP_GRAPH = f"{VOCABULARY.keeping_argument}=True"
 
 
 @dataclass(eq=False)
 class Cause:
+    """A statement that keeps memory for too long, and the edits that would free it sooner."""
+
     kind: Kind
     place: Place
     explanation: str
     fix: str
     changes: tuple[PlacedEdit, ...]
-    ends: Callable[[Block, Hold], int]  # `NEVER` for a hold that it leaves alone
-    cost: Callable[[Block], int] = lambda _: 0  # the bytes that take the block's place
+    ends: Callable[[Block, Hold], int]  # when the edits would drop this reference. `NEVER` if they would not
+    cost: Callable[[Block], int] = lambda _: 0  # bytes that the edits allocate instead, such as a copy
 
 
 def causes(timeline: Timeline) -> list[Cause]:
@@ -69,7 +70,7 @@ def _dead_variables(timeline: Timeline) -> Iterator[Cause]:
         return Cause(
             Kind.DEAD_VARIABLE,
             place,
-            f"is the last that needs this value of `{name}`, but the variable keeps it.",
+            f"is the last use of this value of `{name}`, but the variable keeps it in memory.",
             f"Add `{code}` after {where}.",
             (_change(place, Edit(Action.FOLLOW, code)),),
             ends,
@@ -90,7 +91,7 @@ def _views(timeline: Timeline) -> Iterator[Cause]:
         return Cause(
             Kind.PINNED_BASE,
             place,
-            "keeps a small view, and with it the whole of its base.",
+            "keeps a small view of a large tensor, and the view keeps the whole tensor in memory.",
             f"Call `{_WORDING.copy.format('')}` on the view at line {place[1]}.",
             changes,
             lambda block, hold: _first_seen(timeline, block) if hold.view and block in shown else NEVER,
@@ -102,14 +103,17 @@ def _views(timeline: Timeline) -> Iterator[Cause]:
         holds = (hold for sighted in sightings.values() for hold in sighted.holds)
         owners = [hold.variable for hold in holds if hold.view and hold.node < 0 and hold.variable.last_use]
         shown = max(sighted.in_views for sighted in sightings.values())
-        if len({owner.name for owner in owners}) == 1 and shown <= thresholds.LARGEST_VIEW_SHARE * block.nbytes:
+        if len({owner.name for owner in owners}) == 1 and VIEW_FACTOR * shown < block.nbytes:
             assert owners[0].last_use
             by_place[owners[0].last_use][block] = shown
     return itertools.starmap(cause, by_place.items())
 
 
 def _unrun(timeline: Timeline, stack: tuple[Place, ...]) -> Iterator[tuple[Unit, str]]:
-    """The statements around these that did not run, with their text. Without a backward, one may follow the loop."""
+    """The statements in the enclosing loops that did not run, with their source.
+
+    If the steps have no backward, it may come after the loop, so the whole function is searched.
+    """
     for file, line in stack:
         if unit := blocks.at(file, line):
             outer = list(unit.around())
@@ -121,7 +125,7 @@ def _unrun(timeline: Timeline, stack: tuple[Place, ...]) -> Iterator[tuple[Unit,
 
 
 def _may_run_backward(timeline: Timeline, stack: tuple[Place, ...]) -> bool:
-    return any(word in text for _, text in _unrun(timeline, stack) for word in GRADIENT_WORDS)
+    return any(word in text for _, text in _unrun(timeline, stack) for word in VOCABULARY.gradient_words)
 
 
 def _unused_graphs(timeline: Timeline) -> Iterator[Cause]:
@@ -129,7 +133,7 @@ def _unused_graphs(timeline: Timeline) -> Iterator[Cause]:
         own = {node for unit in units for node in made[file, unit.first]}
 
         def ends(block: Block, hold: Hold) -> int:
-            """Without a graph, an input lives to the end of its operation, and a result to the end of the next."""
+            """Without a graph, an input is freed when its operation ends, and a result when the next one does."""
             if hold.node not in own:
                 return NEVER
             last_user = hold.node + (hold.kind is HoldKind.SAVED_RESULT)
@@ -143,20 +147,20 @@ def _unused_graphs(timeline: Timeline) -> Iterator[Cause]:
         return Cause(
             Kind.UNUSED_GRAPH,
             place,
-            "records a graph that backward never uses, with all that it saves.",
+            "records a graph and saves tensors for it, but backward never runs on that graph.",
             f"Put {lines} under `with {_WORDING.no_grad}:`.",
             (_change(place, Edit(Action.ENCLOSE, _WORDING.no_grad), last),),
             ends,
         )
 
-    # Marks are a line apart. Within one, the birth of a node's result shows that the nodes before it are done.
+    # There is one mark per line. Within a line, the allocation of a node's result shows that earlier nodes are done.
     seen = ((block, sighted) for block, sightings in timeline.sightings.items() for sighted in sightings.values())
     results = sorted(
         {(h.node, block.born) for block, each in seen for h in each.holds if h.kind is HoldKind.SAVED_RESULT}
     )
     used = set(timeline.runs).union(*(census.used_nodes for census in timeline.censuses))
     stacks = {mark.stack for mark in timeline.marks_between(timeline.start, timeline.end)}
-    # What is running all the time, such as `main()`, goes on to do things that were not seen.
+    # Skip calls that are on every stack, such as `main()`, because they go on to run code that was not recorded.
     shared = sum(1 for _ in itertools.takewhile(lambda places: len(set(places)) == 1, zip(*stacks, strict=False)))
     made: dict[Place, set[int]] = defaultdict(set)
     making = set()
@@ -188,7 +192,7 @@ def _can_go_without_graph(timeline: Timeline, stack: tuple[Place, ...]) -> bool:
     parts = (part for found in targets for target in filter(None, found) for part in ast.walk(target))
     results = {part.id for part in parts if isinstance(part, ast.Name)}
     for other, text in _unrun(timeline, stack[-1:]):
-        is_printed = text.startswith("print(") or any(call in text for call in training.WITHOUT_GRAPH)
+        is_printed = text.startswith("print(") or any(call in text for call in VOCABULARY.without_graph)
         if not is_printed and results & {node.id for node in ast.walk(other.node) if isinstance(node, ast.Name)}:
             return False
     return True
@@ -199,9 +203,9 @@ def _retained_graphs(timeline: Timeline) -> Iterator[Cause]:
         return Cause(
             Kind.RETAINED_GRAPH,
             place,
-            "keeps the graph for a second backward, which never comes.",
-            f"Remove `{training.KEEP_GRAPH}=True` from line {place[1]}.",
-            (_change(place, training.DROP_KEEP_GRAPH),),
+            "keeps the graph and its saved tensors for a second backward pass, which never runs.",
+            f"Remove `{_KEEP_GRAPH}` from line {place[1]}.",
+            (_change(place, Edit(Action.OMIT, subject=VOCABULARY.keeping_argument)),),
             lambda _, hold: timeline.runs[hold.node][0] if hold.node in own and hold.kind in SAVED_KINDS else NEVER,
         )
 
@@ -217,7 +221,7 @@ def _retained_graphs(timeline: Timeline) -> Iterator[Cause]:
     stacks = {mark.stack for mark in timeline.marks if mark.keeps_graph and mark.stack}
     needed |= {stack[-1] for stack in stacks if _may_run_backward(timeline, stack)}
     for place in nodes.keys() - needed:
-        if (unit := blocks.at(*place)) and f"{training.KEEP_GRAPH}=True" in ast.unparse(unit.node):
+        if (unit := blocks.at(*place)) and _KEEP_GRAPH in ast.unparse(unit.node):
             yield cause(place, nodes[place])
 
 
@@ -230,9 +234,9 @@ def _node_attributes(timeline: Timeline) -> Iterator[Cause]:
         return Cause(
             Kind.CTX_STATE,
             place,
-            "stores an attribute that backward does not release. It lives for as long as the graph does.",
-            training.RELEASE_ATTRIBUTE,
-            (_change(place, training.RELEASING_FUNCTION),),
+            "stores an attribute that backward does not free, so it stays in memory for as long as the graph does.",
+            VOCABULARY.release_attribute,
+            tuple(_change(place, edit) for edit in _WORDING.release_edits),
             ends,
         )
 
@@ -248,7 +252,7 @@ def _old_gradients(timeline: Timeline) -> Iterator[Cause]:
         return Cause(
             Kind.OLD_GRADIENTS,
             clearing,
-            "frees the last step's gradients only after a forward pass, which has no use for them.",
+            "frees the previous step's gradients only after the forward pass, which does not need them.",
             f"{'Move' if can_move else 'Also call'} `{code}` before line {forward[1]}.",
             changes[: 1 + can_move],
             lambda block, hold: dead.get(block, NEVER) if hold.kind is HoldKind.GRADIENT else NEVER,
@@ -269,7 +273,11 @@ def _old_gradients(timeline: Timeline) -> Iterator[Cause]:
 
 
 def _earlier_clearing(marks: list[Mark]) -> tuple[int, Place, Place, bool] | None:
-    """`marks` go from a gradient's last use to its release. When and where that could be, and whether only then."""
+    """Look for a forward pass in `marks`, which run from a gradient's last use to the statement that frees it.
+
+    Returns when the forward pass starts, that statement, the forward pass's statement, and whether the freeing can
+    simply move there. It cannot if a backward runs in between.
+    """
     stack = marks[-1].stack if marks else ()
     clearing = blocks.at(*stack[-1]) if stack else None
     if clearing is None or clearing.children:
@@ -285,7 +293,7 @@ def _earlier_clearing(marks: list[Mark]) -> tuple[int, Place, Place, bool] | Non
     for index, (mark, following) in enumerate(itertools.pairwise(marks)):
         start = began.setdefault(unit := sibling(mark), index)
         if unit and start >= 0 and (mark.phase is Phase.FORWARD or following.clock > mark.clock):
-            if any("grad" in _HARMLESS.sub("", ast.unparse(u.node)) for u in earlier[earlier.index(unit) :]):
+            if any(re.search(VOCABULARY.gradient_use, ast.unparse(u.node)) for u in earlier[earlier.index(unit) :]):
                 continue
             can_move = all(later.phase is not Phase.BACKWARD for later in marks[start:])
             return marks[start].time, stack[-1], (file, unit.first), can_move

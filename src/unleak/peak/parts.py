@@ -62,17 +62,17 @@ class DevicePeak:
     def _saver(self, block: Block) -> str:
         found = self.timeline.maker(min(hold.node for _, hold in self._holds(block) if hold.node >= 0))
         if not found or not (found[0].module or found[0].stack):
-            return "made earlier"
+            return "saved before this step"
         return found[0].module or words.place(source.locate(*found[0].stack[-1]))
 
     def _variable(self, block: Block) -> str:
-        """The user's own name for it, from the census that is nearest to the peak."""
+        """The name of the variable that refers to the block, preferably the user's own at the time of the peak."""
         now = self.timeline.census_at(self.time)
         direct = ((census, hold.variable) for census, hold in self._holds(block) if hold.node < 0)
         return min(direct, key=lambda found: (not found[1].last_use, abs(found[0] - now), found[1].name))[1].name
 
     def _points(self, levels: list[list[int]]) -> Iterator[TimelinePoint]:
-        """Each is the highest of the events that it stands for."""
+        """The chart of the step that has the peak. Each point is the highest of the events that it covers."""
         timeline = self.timeline
         step = next(index for index, end in enumerate(timeline.ends[1:]) if self.time <= end)
         first, last = (time - timeline.start for time in timeline.ends[step : step + 2])

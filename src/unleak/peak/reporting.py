@@ -15,12 +15,12 @@ from unleak.sizes import size
 from unleak.thresholds import peak as thresholds
 
 _NOTHING = (
-    "No step was found. It takes a loop or a model in the main thread of a Python 3.11 or later that has imported a "
-    "framework, and no debugger or coverage tool."
+    "No step was found. unleak looks for a loop or a model call in the main thread. The program must import a "
+    "supported framework, and run on Python 3.11 or later without a debugger or coverage tool."
 )
 _ENDINGS = {
     StepKind.LOOP: "an iteration of the loop",
-    StepKind.FORWARD: "the call of a model",
+    StepKind.FORWARD: "a call of the model",
     StepKind.BACKWARD: "backward",
     StepKind.OPTIMIZER: "the optimizer's step",
     StepKind.CHOSEN_LOOP: "an iteration of the loop",
@@ -28,7 +28,10 @@ _ENDINGS = {
 
 
 def report(recordings: Sequence[PeakRecording], problems: Sequence[str], has_failed: bool) -> PeakReport:
-    """On the highest peak in the best kind of step. An error counts only if the job did not recover from it."""
+    """Report the highest peak among the recordings with the best kind of step.
+
+    An out-of-memory error counts only if the job did not recover from it.
+    """
     usable = [recording for recording in recordings if has_failed or not recording.failure]
     best = max(map(_rank, usable), default=None)
     timelines = (Timeline(recording) for recording in usable if _rank(recording) == best and recording.marks)
@@ -64,7 +67,7 @@ def _peaks(timeline: Timeline) -> list[DevicePeak]:
 def _measured(timeline: Timeline) -> str:
     recording = timeline.recording
     if len(recording.ends) < 2:
-        return "The program had no second step, so all from its first was measured."
+        return "The program did not finish a second step, so everything from its first step on was measured."
     last = len(recording.ends)
     first = last - len(timeline.ends) + 2
     steps = f"Step {last} was" if first == last else f"Steps {first} to {last} were"
@@ -76,9 +79,9 @@ def _remarks(peak: DevicePeak) -> Iterator[str]:
     timeline, least = peak.timeline, thresholds.LEAST_SHARE * peak.bytes
     lasting = (b for b in peak.blocks if b.born < timeline.start < timeline.end < b.freed)
     if (unseen := sum(block.nbytes for block in lasting if block not in timeline.sightings)) > least:
-        yield f"{size(unseen)} of the temporaries outlive the step. A library or compiled code holds them."
+        yield f"{size(unseen)} of the temporaries is never freed between steps. A library or native code holds it."
     if (earlier := timeline.highest_before(peak.device)) > peak.bytes + least:
-        yield f"Before these steps, memory had reached {size(earlier)}."
+        yield f"Memory was higher before the measured steps: it reached {size(earlier)}."
     levels = [peak.levels[end - timeline.start] for end in timeline.ends]
     if len(levels) > 2 and min(later - before for before, later in itertools.pairwise(levels)) > least:
-        yield "Memory rose with each step, so a later peak may be higher. `unleak run` finds what grows."
+        yield "Memory rose with each step, so a later peak may be higher. Use `unleak run` to find what grows."

@@ -23,20 +23,20 @@ class Peak:
     phase: Phase
     module: str
     parts: dict[str, int]  # they add up to `bytes`
-    saved_by: dict[str, int] = field(default_factory=dict)  # the part that is saved, by module, or else by line
+    saved_by: dict[str, int] = field(default_factory=dict)  # what is saved for backward, by module or else by line
     variables: dict[str, int] = field(default_factory=dict)
-    timeline: tuple[TimelinePoint, ...] = ()  # of the step in which it falls
+    timeline: tuple[TimelinePoint, ...] = ()  # of the step that has the peak
 
 
 @dataclass(frozen=True)
 class PeakReport:
-    peak: Peak | None  # on the fullest accelerator, or else on the host. The findings are about it
+    peak: Peak | None  # on the fullest GPU, or else the CPU. The findings are about this one
     other_peaks: tuple[Peak, ...] = ()
     findings: tuple[Finding, ...] = ()
     saving: int = 0  # of all the findings' changes together
     reason: str = ""  # why there is no peak
     failure: str = ""  # the error, if the peak is the moment at which memory ran out
-    measured: str = ""  # which steps
+    measured: str = ""  # a sentence that says which steps
     processes: dict[str, int] = field(default_factory=dict)  # the peak of each, where there were several
     limits: tuple[str, ...] = ()
     command: tuple[str, ...] = ()

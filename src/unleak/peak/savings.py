@@ -1,4 +1,4 @@
-"""What is dead at the peak, and where the peak would be without it."""
+"""Finds the dead memory at the peak (allocated, but never used again), and how far freeing it would lower the peak."""
 
 import operator
 from collections import defaultdict
@@ -19,17 +19,17 @@ class Savings:
         self._causes = causes(peak.timeline)
 
     def findings(self) -> tuple[list[Finding], int]:
-        """Also the saving of all together."""
+        """The findings, and the saving of all their edits together."""
         least = thresholds.LEAST_SHARE * self._peak.bytes
         groups = {group: dead for group, dead in self._groups().items() if sum(b.nbytes for b in dead) >= least}
         found = sorted(
             ((self._finding(group, dead), group) for group, dead in groups.items()),
             key=lambda pair: (-pair[0].saving, -pair[0].dead_bytes),
-        )[: thresholds.MOST_FINDINGS]
+        )[: thresholds.MOST_LISTED]
         return [finding for finding, _ in found], self._saving({cause for _, group in found for cause in group})
 
     def _groups(self) -> dict[frozenset[Cause], list[Block]]:
-        """The dead blocks, by the fewest causes that must all go. A group that another includes is a part of that."""
+        """The dead blocks, grouped by the fewest causes that must all be fixed. A subset joins the larger group."""
         groups = defaultdict(list)
         for block in self._peak.blocks:
             needed = self._affecting(block, self._causes)
@@ -48,7 +48,7 @@ class Savings:
         return [cause for cause in among if any(cause.ends(block, hold) < NEVER for hold in holds)]
 
     def _freed(self, block: Block, removed: Collection[Cause]) -> int:
-        """When it would be. A block that a census did not find has a holder that no edit is known to change."""
+        """When the block would be freed without those causes. If a census missed it, no known edit frees it then."""
         if not removed:
             return block.freed
         timeline, latest = self._timeline, block.born
@@ -90,7 +90,7 @@ class Savings:
         )
 
     def _chain(self, cause: Cause, dead: list[Block]) -> tuple[Link, ...]:
-        """To the largest block that the cause holds, from a variable of the user's, as near to the peak as may be."""
+        """The references to the largest block that the cause keeps, preferably from a user's variable at the peak."""
         timeline = self._timeline
         now = timeline.census_at(self._peak.time)
         found = (

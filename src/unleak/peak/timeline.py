@@ -1,4 +1,4 @@
-"""A recording, joined up: each block with what the censuses saw of it, and the memory in use at every event."""
+"""Indexes a recording: which variables referred to each block of memory, and the memory in use at every event."""
 
 import bisect
 import itertools
@@ -13,7 +13,7 @@ SAVED_KINDS = (HoldKind.SAVED_INPUT, HoldKind.SAVED_RESULT)
 
 
 class Stretch(NamedTuple):
-    """Bytes that are in use for a while, or with a negative number, that would not be."""
+    """Bytes that are in use from `start` to `end`. A negative number is what an edit would free."""
 
     start: int
     end: int
@@ -46,7 +46,7 @@ class Timeline:
         return ends[min(thresholds.WARM_UP_STEPS, len(ends) - 1) - 1 :]
 
     def _match_censuses(self) -> None:
-        """A block that the allocator never reported, such as a mapped file's, lives for as long as it is sighted."""
+        """Match what each census saw to the blocks. One that was never logged lives for as long as it is seen."""
         unborn = sorted(self.blocks, key=lambda block: -block.born)
         logged: dict[Address, Block] = {}
         unlogged: dict[tuple[Address, int], Block] = {}
@@ -75,7 +75,7 @@ class Timeline:
                 self.blocks.append(Block((device, 0), max(used - seen, 0), census.time - 1, self.after(number) - 1))
 
     def after(self, census: int) -> int:
-        """The time of the next one."""
+        """The time of the next census."""
         return self._census_times[census + 1] if census + 1 < len(self.censuses) else NEVER
 
     def censuses_in(self, block: Block) -> range:
@@ -103,7 +103,7 @@ class Timeline:
         return (self.marks[index - 1], self._mark_times[index]) if 0 < index < len(self.marks) else None
 
     def held_until(self, census: int, hold: Hold) -> int:
-        """As far as this census can tell."""
+        """When the reference ends, as far as this census can tell."""
         start, end = self._census_times[census], self.after(census)
         runs = [time for time in self.runs.get(hold.node, ()) if start < time < end]
         return runs[-1] if runs and hold.kind in SAVED_KINDS and not self.mark_at(runs[-1]).keeps_graph else end
@@ -117,7 +117,7 @@ class Timeline:
         return max([self.recording.highest.get(device, 0), *levels])
 
     def levels(self, stretches: Iterable[Stretch]) -> list[int]:
-        """Their sum at each time from `start` to `end`."""
+        """The sum of the stretches at each time from `start` to `end`."""
         changes = [0] * (self.end - self.start + 2)
         for start, end, nbytes in stretches:
             if start <= self.end and end > self.start and start < end:

@@ -1,4 +1,4 @@
-"""The sentences and rows that the terminal and the page share."""
+"""The text of the report of `unleak peak`, for both the terminal and the HTML page."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -50,12 +50,12 @@ def summary(report: PeakReport) -> str:
     if report.peak is None:
         return report.reason
     if not report.findings:
-        return "Nothing large was found to be dead there."
+        return "unleak found nothing large that could be freed earlier."
     if report.failure:
-        return f"{size(report.saving)} of it was dead."
+        return f"{size(report.saving)} of it was no longer needed."
     edits = "The edit below lowers" if len(report.findings) == 1 else "Together, the edits below lower"
     if not report.saving:
-        return "Some of it is dead, but another moment is as high."
+        return "Some of it could be freed earlier, but another point in the step uses just as much."
     return f"{edits} it by {size(report.saving)}, to {size(report.peak.bytes - report.saving)}."
 
 
@@ -64,7 +64,7 @@ def rows(peak: Peak) -> Iterator[PartRow]:
         if nbytes := peak.parts.get(part, 0):
             yield PartRow(name, size(nbytes), f"{nbytes / max(peak.bytes, 1):.0%}")
             details = {Part.SAVED: peak.saved_by, Part.VARIABLES: peak.variables}.get(part, {})
-            for detail, own in list(details.items())[: thresholds.MOST_DETAILS]:
+            for detail, own in list(details.items())[: thresholds.MOST_LISTED]:
                 if own >= thresholds.LEAST_SHARE * peak.bytes:
                     yield PartRow(detail, size(own), "", is_detail=True)
 
@@ -74,7 +74,8 @@ def heading(finding: Finding, report: PeakReport) -> str:
     if report.failure or size(finding.saving) == dead:
         return f"{'Frees' if report.failure else 'Saves'} {size(finding.saving)}:"
     alone = f"Saves {size(finding.saving)}" if finding.saving else "Saves nothing by itself"
-    return f"{alone} ({dead} is dead at the peak{', which then moves' * (finding.saving < finding.dead_bytes)}):"
+    moves = ", but the peak then moves to another point" if finding.saving < finding.dead_bytes else " at the peak"
+    return f"{alone} (it frees {dead}{moves}):"
 
 
 def remarks(report: PeakReport) -> list[str]:
@@ -86,16 +87,16 @@ def remarks(report: PeakReport) -> list[str]:
     )
     highest = max(report.processes, key=report.processes.__getitem__, default="")
     lowest = min(report.processes.values(), default=0)
-    several = highest and f"This is {highest}, the highest of {len(report.processes)}. The lowest has {size(lowest)}."
+    several = f"This is {highest}, the highest of {len(report.processes)} processes. The lowest peak is {size(lowest)}."
     can_fix = not report.failure and any(finding.changes and finding.saving for finding in report.findings)
     found = (
         report.failure and f"The error was: {report.failure}",
-        report.failure and "The rest of the step was not seen, and may need more.",
+        report.failure and "The rest of the step never ran, and may need even more memory.",
         *others,
-        several,
+        highest and several,
         *report.limits,
         " ".join(filter(None, (report.measured, report.ending))),
         *withheld.remarks(report.withheld, has_failed=report.status != 0 and not report.failure),
-        "`unleak fix --peak` writes the edits and verifies them." if can_fix else "",
+        "Run `unleak fix --peak` to get these edits as a verified patch." if can_fix else "",
     )
     return [remark for remark in found if remark]

@@ -15,7 +15,7 @@ _IN_PROPERTY = _IN_MESSAGE | {":": "%3A", ",": "%2C"}
 
 @contextlib.contextmanager
 def annotated(reports: Iterable[Report], stream: TextIO) -> Iterator[None]:
-    """Print the reports inside it. The runner would obey a command in a line of the program's that they quote."""
+    """Print the reports inside this context. It stops the runner from obeying commands in quoted source lines."""
     if os.environ.get("GITHUB_ACTIONS") != "true":
         yield
         return

@@ -37,7 +37,7 @@ class ChartCurve:
 @dataclass(frozen=True)
 class Chart:
     loop: Loop | None
-    measure: str  # what runs along the bottom
+    measure: str  # the label of the x axis
     curves: list[ChartCurve]
     step_ticks: list[Tick]
     size_ticks: list[Tick]
@@ -105,7 +105,7 @@ def _seconds(milliseconds: int) -> str:
 
 
 def _round_marks(values: list[int]) -> range:
-    """At least two, which take in zero and every value."""
+    """At least two ticks, which span zero and every value."""
     low, high = min(0, *values), max(1, *values)
     least = max(1, (high - low) / _MOST_INTERVALS)
     power: int = 10 ** math.floor(math.log10(least))

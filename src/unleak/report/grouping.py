@@ -22,7 +22,7 @@ class EqualFindings:
 
     @property
     def gravest(self) -> Finding:
-        """The one that is shown for them all."""
+        """The most serious finding, which is shown for the whole group."""
         return min((sighting.finding for sighting in self.sightings), key=_rank)
 
     @property
@@ -31,7 +31,7 @@ class EqualFindings:
 
 
 def group_findings(reports: Mapping[str, Report]) -> list[EqualFindings]:
-    """Gravest first. A report that stands alone keeps its findings as they are."""
+    """The most serious group comes first. A single report's findings are not grouped or reordered."""
     sightings = [Sighting(name, report, finding) for name, report in reports.items() for finding in report.findings]
     if len(reports) == 1:
         return [EqualFindings((sighting,)) for sighting in sightings]
@@ -52,7 +52,7 @@ def group_remarks(reports: Mapping[str, Report]) -> list[str]:
 
 
 def _identity(finding: Finding) -> Hashable:
-    """Without the folder, which differs between machines and between checkouts."""
+    """What makes two findings equal. It leaves out the folder, which differs between machines and checkouts."""
     if finding.timeline:  # builds are compared, and between them lines move or have no numbers
         return finding.kind, words.holder(finding)
     line = finding.blame and (os.path.basename(finding.blame.file), finding.blame.line)

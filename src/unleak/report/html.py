@@ -63,9 +63,9 @@ def _printable(value: object) -> object:
 
 
 def _source_lines(finding: Finding) -> list[_SourceLine]:
-    """Each line once, under the last of its roles here."""
+    """The source lines that a finding mentions. A line with several roles is shown once, with the last."""
     lines = [_SourceLine(finding.loop.location, "the loop")] if finding.loop else []
-    lines += [_SourceLine(link.made_at, "makes what is held") for link in finding.chain if link.made_at]
+    lines += [_SourceLine(link.made_at, "creates the kept value") for link in finding.chain if link.made_at]
     role = "the line that allocates" if finding.stack else "the line to change"
     lines += [_SourceLine(finding.blame, role, is_blamed=True)] if finding.blame else []
     by_place = {(line.location.file, line.location.line): line for line in lines}

@@ -1,4 +1,4 @@
-"""The answers to questions asked at a prompt."""
+"""Renders the results of the calls for a Python prompt or notebook."""
 
 import io
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def chains(holders: Sequence[Holder]) -> RenderableType:
 
 def saved(arrays: Sequence[SavedArray]) -> RenderableType:
     if not arrays:
-        return plain("It has no graph, or one that saves nothing. Backward releases what a graph has saved.")
+        return plain("It has no graph, or its graph has no saved tensors, as after backward has run.")
     own = [array for array in arrays if not (array.is_shared or array.is_repeated)]
     total = size(sum(array.bytes for array in own))
     table = Table.grid(padding=(0, 2, 0, 0))
@@ -54,9 +54,11 @@ def saved(arrays: Sequence[SavedArray]) -> RenderableType:
         table.add_column(overflow="fold")
     shown = set(sorted(range(len(arrays)), key=lambda index: -arrays[index].bytes)[:_MOST_ROWS])
     for array in (arrays[index] for index in sorted(shown)):
-        remark = ", held anyway" if array.is_shared else ", as above" if array.is_repeated else ""
+        remark = (
+            ", held anyway by the program" if array.is_shared else ", same memory as above" if array.is_repeated else ""
+        )
         what = plain(array.object) + plain(remark, "dim")
         table.add_row(plain(size(array.bytes)), plain(array.operation), plain(array.name, "cyan"), what)
     rest = [plain(f"… and {len(arrays) - len(shown):,} smaller ones.", "dim")] if len(shown) < len(arrays) else []
-    heading = plain(f"Its graph keeps {total} that no variable holds. It has saved:", "bold")
+    heading = plain(f"Its graph keeps {total} that no variable holds. Saved for backward:", "bold")
     return Group(heading, Padding(Group(table, *rest), (0, 0, 0, 2)))

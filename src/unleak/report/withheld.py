@@ -1,4 +1,4 @@
-"""The words for what an isolated job would have done."""
+"""Describes the file changes and connections that isolation kept a job from making."""
 
 import os
 from collections import defaultdict
@@ -26,7 +26,7 @@ def _files(withheld: Withheld) -> str:
 
 
 def _named(files: Sequence[FileChange]) -> str:
-    """Many are given by their folders, and by ever higher ones until those are few. The working folder's come first."""
+    """List the files, or if there are many, the few folders that contain them. The working folder comes first."""
     paths = sorted(((_short(file.path), file) for file in files), key=lambda pair: os.path.isabs(pair[0]))
     groups = {path: [file] for path, file in paths}
     for depth in range(max(path.count(os.sep) for path in groups), -1, -1):
@@ -53,8 +53,8 @@ def _short(path: str) -> str:
 
 def _network(withheld: Withheld, has_failed: bool) -> str:
     if withheld.refused:
-        advice = " If it must, add --allow-network." * has_failed
-        return f"It could not reach {listed(withheld.refused[:_MOST_NAMED])}.{advice}"
+        advice = " If it needs the network, add --allow-network." * has_failed
+        return f"The job could not reach {listed(withheld.refused[:_MOST_NAMED])}.{advice}"
     if has_failed and not withheld.has_network:
-        return "The job had no network. If it failed for that, as when a model is not cached, add --allow-network."
+        return "The job had no network. If that made it fail, as when a model is not cached, add --allow-network."
     return ""

@@ -1,4 +1,4 @@
-"""Numbers and places, in the words that every renderer uses."""
+"""The text that the terminal, the HTML page and the annotations share."""
 
 import os
 import unicodedata
@@ -10,9 +10,9 @@ from unleak.report import process_names
 from unleak.sizes import size
 from unleak.thresholds.judging import LEAST_DATA_RATE
 
-_SEE_PEAK = "A single step may need too much. `unleak peak` shows what fills it, and what need not be there."
-OUT_OF_MEMORY = "The largest holders when memory ran out:"
-HOLDERS_NOW = "The largest holders now:"
+_SEE_PEAK = "One step may need too much memory. `unleak peak` shows what uses it, and what could be freed earlier."
+OUT_OF_MEMORY = "What held the most memory when it ran out:"
+HOLDERS_NOW = "What holds the most memory now:"
 
 
 def place(location: Location) -> str:
@@ -80,7 +80,7 @@ def per_step(loop: Loop | None) -> str:
 
 
 def pace(finding: Finding, report: Report) -> str:
-    """The rate, with its loop where that is not the report's. A note may have none."""
+    """The rate, followed by its loop if that is not the report's loop. Empty for a note that has no rate."""
     loop = f" ({loop_place(finding.loop)})" if finding.loop and finding.loop != report.loop else ""
     return rate(finding) + loop if finding.bytes_per_step or finding.bytes_per_second else ""
 
@@ -106,9 +106,9 @@ def holder(finding: Finding) -> str:
 
 
 def explanation(finding: Finding) -> str:
-    """With a subject, where there is no blamed line to be one."""
+    """An explanation's subject is the blamed line. This supplies a subject if there is no such line."""
     if not (finding.blame or finding.stack) and finding.explanation[:1].islower():
-        return f"A line that unleak did not see {finding.explanation}"
+        return f"A line that unleak could not identify {finding.explanation}"
     return finding.explanation
 
 
@@ -178,19 +178,19 @@ def _clean_headline(report: Report, where: str) -> str:
     if watched is None or watched.bound is None:
         return f". Nothing grew steadily in {seen}{rest}."
     if watched.bytes_per_step >= LEAST_DATA_RATE:
-        return f". Nothing leaks in {seen}{rest}. Memory grew, but only as the program needs or up to a bound."
+        return f". Nothing leaks in {seen}{rest}. Memory grew, but the program needs it or it stops at a limit."
     return f". Growth is under {size(watched.bound)} per step over {seen}{rest}."
 
 
 def evidence(report: Report) -> list[list[str]]:
-    """The table that a verdict without findings rests on, with its headings first. The sizes are those in use."""
+    """For a report without findings: a table of the memory in use in each loop. The first row has the headings."""
     if report.verdict not in (Verdict.CLEAN, Verdict.INCONCLUSIVE) or not report.watched:
         return []
-    rows = [["Loop", "Steps", "Start", "Peak", "End", "Bound"]]
+    rows = [["Loop", "Steps", "Start", "Peak", "End", "Growth/step"]]
     for watched in report.watched:
         levels = [level for _, level in watched.history]
         sizes = [size(level) for level in (levels[0], max(levels), levels[-1])] if levels else ["-"] * 3
-        bound = "-" if watched.bound is None else size(watched.bound)
+        bound = "-" if watched.bound is None else f"< {size(watched.bound)}"
         rows.append([place(watched.loop.location), steps(watched.loop), *sizes, bound])
     return rows
 
@@ -198,7 +198,7 @@ def evidence(report: Report) -> list[list[str]]:
 def _native_headline(report: Report, seconds: float) -> str:
     if report.verdict is Verdict.CLEAN:
         most = report.most_bytes_per_second
-        bound = f" No call stack gains over {size(most)} per second." if most else ""
+        bound = f" No call stack grows by more than {size(most)} per second." if most else ""
         return f". Nothing grew steadily in {duration(seconds)}.{bound}"
     text = f", {_per_second(report)}."
     if report.seconds_left is not None:
@@ -213,18 +213,22 @@ def details(link: Link) -> str:
 
 def held(finding: Finding) -> str:
     amount = size(finding.held_bytes or 0)
-    return f"at least {amount}, which came while unleak watched." if finding.held_is_partial else f"{amount}."
+    return (
+        f"at least {amount}. Only what was added while unleak watched could be counted."
+        if finding.held_is_partial
+        else f"{amount}."
+    )
 
 
 def holder_lists(report: Report) -> list[tuple[str, Sequence[Holder]]]:
-    """Each with its heading."""
+    """The report's lists of what holds the most memory, each with its heading."""
     lists = (OUT_OF_MEMORY, report.largest_holders), (HOLDERS_NOW, report.holders_now)
     return [(heading, holders) for heading, holders in lists if holders]
 
 
 def also_held(holder: Holder) -> str:
     also = f"keeps the same memory in `{holder.name}`" if holder.blame else f"`{holder.name}` keeps the same memory"
-    return f"{also}. Change both, since one alone would not help."
+    return f"{also}. Change both, because either one alone keeps it."
 
 
 def contents(holder: Holder) -> str:
@@ -239,13 +243,13 @@ def contents(holder: Holder) -> str:
 
 
 def remarks(report: Report) -> list[str]:
-    """What closes the report."""
+    """The sentences at the end of the report."""
     collected, freed = report.collected, ""
     if collected and collected.runs:
         freed = f"--collect freed {size(collected.bytes)} in {collected.cycles:,} hidden cycles"
         freed += f" ({collected.runs:,} collection{'s' if collected.runs > 1 else ''})."
     elif collected and report.verdict is not Verdict.INCONCLUSIVE:  # or it may not have been watching
-        freed = "--collect had nothing to do: memory never grew by enough."
+        freed = "--collect had nothing to do: memory never grew enough to start a collection."
     has_no_leak = report.verdict in (Verdict.CLEAN, Verdict.INCONCLUSIVE)
     peak = _SEE_PEAK if report.largest_holders and has_no_leak else ""
     return [remark for remark in (process_names.summary(report), freed, *report.limits, report.ending, peak) if remark]
