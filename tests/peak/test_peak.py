@@ -5,8 +5,10 @@ import sys
 
 from support.peaks import KEPT_SCORES, MIB, PARAMETER_BYTES, SETUP, found, measure
 
+from unleak.cli.main import main
 
-def test_the_report_of_a_plain_loop(workspace):
+
+def test_the_report_of_a_plain_loop(workspace, monkeypatch, capsys):
     outcome = measure(workspace, KEPT_SCORES, "--html", "peak.html")
     peak, (finding,) = outcome.report["peak"], outcome.report["findings"]
     assert (peak["device"], peak["phase"], peak["location"]["source"]) == ("cpu", "backward", "loss.backward()")
@@ -17,11 +19,15 @@ def test_the_report_of_a_plain_loop(workspace):
     assert [sum(point["parts"]) for point in peak["timeline"] if point["is_peak"]] == [peak["bytes"]]
     assert max(sum(point["parts"]) for point in peak["timeline"]) == peak["bytes"]
     assert outcome.report["limits"] == []
-    assert outcome.stdout.splitlines() == workspace.python("program.py").stdout.splitlines()[:3]
+    unwatched = workspace.python(workspace.write(KEPT_SCORES.replace("range(50)", "range(3)"), "plain.py", SETUP))
+    assert outcome.stdout == unwatched.stdout
 
     (workspace.folder / "saved.json").write_text(json.dumps(outcome.report))
-    again = workspace.unleak("report", "--html", "again.html", "saved.json")
-    assert again.status == 0 and (again.stdout + again.stderr).strip() == outcome.stderr.strip()
+    monkeypatch.chdir(workspace.folder)
+    monkeypatch.setenv("COLUMNS", workspace.environment["COLUMNS"])
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    assert main(["report", "--html", "again.html", "saved.json"]) == 0
+    assert "".join(capsys.readouterr()).strip() == outcome.stderr.strip()
     assert (workspace.folder / "again.html").read_text() == (workspace.folder / "peak.html").read_text()
 
 

@@ -137,7 +137,7 @@ def test_accumulated_gradients_are_not_old(workspace):
 
 def test_fix_writes_a_verified_edit(workspace):
     program = workspace.write(KEPT_SCORES, prelude=SETUP)
-    outcome = workspace.unleak("fix", "--peak", "--write", program)
+    outcome = workspace.unleak("fix", "--peak", "--steps", "12", "--write", program)
     assert outcome.status == 0 and "+    del scores" in outcome.stdout, outcome.stderr
     assert "    loss = error(scores)\n    del scores\n" in (workspace.folder / program).read_text()
 
@@ -145,6 +145,6 @@ def test_fix_writes_a_verified_edit(workspace):
 def test_fix_rejects_an_edit_that_changes_the_results(workspace):
     source = "import sys" + KEPT_SCORES + "    print('scores' in sys.modules['__main__'].__dict__)\n"
     program = workspace.write(source, prelude=SETUP)
-    outcome = workspace.unleak("fix", "--peak", "--write", program)
+    outcome = workspace.unleak("fix", "--peak", "--steps", "12", "--write", program)
     assert (outcome.status, outcome.stdout) == (3, ""), outcome.stderr
     assert "del scores" not in (workspace.folder / program).read_text()

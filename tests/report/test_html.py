@@ -2,11 +2,11 @@
 
 import os
 import re
-import shutil
 import subprocess
 from dataclasses import replace
 
 import pytest
+from support.packages import require
 from support.reports import CLEAN, FINDING, FORMAT_1, INCONCLUSIVE, LOOP, MARKUP, Document, leak
 
 from unleak.cli.main import main
@@ -22,9 +22,7 @@ def document(report):
 @pytest.fixture
 def browse(tmp_path):
     """The document that Chromium makes of a file."""
-    chromium = shutil.which("chromium")
-    if chromium is None:
-        pytest.skip("needs the system package chromium")
+    chromium = require("chromium")
 
     def load(path):
         command = [
@@ -51,7 +49,7 @@ def test_a_finding_has_its_lines_its_chain_and_its_fix():
     assert shown.texts("h1") == ["unleak: LEAK"]
     assert shown.texts("tr") == [
         "train.py:3 for step in range(60): the loop",
-        "train.py:4 makes what is held",
+        "train.py:4 creates the kept value",
         "train.py:5 losses.append(loss) the line to change",
     ]
     assert shown.texts(".object") == ["losses list +1 item per step", "Tensor 4.1 kB, made at train.py:4"]
@@ -153,6 +151,6 @@ def test_a_clean_page_has_its_evidence_and_a_chart_of_all_the_memory():
     watched = WatchedLoop(LOOP, ((1, 100_000_000), (30, 140_000_000), (60, 101_000_000)), bound=40)
     report = replace(CLEAN, watched=(watched,))
     shown = document(report)
-    assert shown.texts("td") == ["train.py:3", "60", "100.0 MB", "140.0 MB", "101.0 MB", "40 B"]
+    assert shown.texts("td") == ["train.py:3", "60", "100.0 MB", "140.0 MB", "101.0 MB", "< 40 B"]
     assert "under 40 B per step over 60 steps" in shown.texts("p")[0] and len(shown.curves()[0]) == 3
     assert not shown.find("li")
