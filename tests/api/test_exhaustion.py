@@ -35,14 +35,14 @@ def test_the_largest_holders_are_listed_even_on_the_first_step(workspace, device
     first, second = outcome.report["largest_holders"][:2]
     assert (outcome.status, first["name"], second["name"]) == (1, "output", "data"), outcome.stderr
     assert first["devices"][device] == pytest.approx(10_000 * (64 + 256 + 8) * 4, rel=0.01)
-    assert "The largest holders when memory ran out" in outcome.stderr
+    assert "What held the most memory when it ran out" in outcome.stderr
 
 
 @pytest.mark.parametrize(("failure", "lists"), [("torch.empty(1 << 46)", True), ("1 / 0", False)])
 def test_watch_lists_the_holders_after_the_traceback(workspace, failure, lists):
     source = FIRST_STEP.format(device="cpu", failure=failure).replace("range(100)", "unleak.watch(range(100))")
     outcome = workspace.python(workspace.write(source, prelude=TORCH + "import unleak\n"))
-    listing = outcome.stderr.partition("Traceback")[2].partition("The largest holders when memory ran out")[2]
+    listing = outcome.stderr.partition("Traceback")[2].partition("What held the most memory when it ran out")[2]
     assert (outcome.status, "output" in listing) == (1, lists), outcome.stderr
 
 

@@ -151,7 +151,9 @@ def test_an_error_in_the_step_reaches_the_caller_after_the_report(workspace):
     source = STEP.format(stored="loss") + "        if len(losses) == 30: torch.empty(1 << 46)\n    unleak.check(step)"
     outcome = run(workspace, source)
     report, _, error = outcome.stderr.partition("Traceback")
-    assert "LEAK" in report and "largest holders when memory ran out" in report and "can't allocate memory" in error
+    assert (
+        "LEAK" in report and "What held the most memory when it ran out" in report and "can't allocate memory" in error
+    )
 
 
 def test_the_assertion_has_a_tolerance_and_honours_fingerprints(workspace):

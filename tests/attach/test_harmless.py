@@ -104,7 +104,7 @@ def test_an_idle_job_shows_its_largest_holders_and_its_call_goes_on(start_job, w
     job = start_job(source, LEFT_OVER, BARE_PYTHON)
     outcome = job.attach("--seconds", "4")
     assert (outcome.status, outcome.verdict) == (0, "inconclusive") and "idle" in outcome.report["reason"]
-    assert re.search(r"The largest holders now: 30.0 MB table list", words(outcome)), outcome.stderr
+    assert re.search(r"What holds the most memory now: 30.0 MB table list", words(outcome)), outcome.stderr
     ended = job.workspace.finish(job.process, "hello")
     assert (ended.status, ended.stdout, ended.stderr) == (0, f"{result}\n{UNTOUCHED[1]}", "")
 

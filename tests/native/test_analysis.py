@@ -132,7 +132,9 @@ def test_a_clean_report_bounds_a_drift_that_is_too_small_to_see():
     report = judge([noise.randrange(1000) + tick // 20 for tick in range(400)])
     assert report.verdict is Verdict.CLEAN
     assert 500 <= report.most_bytes_per_second < 100_000
-    assert f"No call stack gains over {size(report.most_bytes_per_second)} per second" in " ".join(text(report).split())
+    assert f"No call stack grows by more than {size(report.most_bytes_per_second)} per second" in " ".join(
+        text(report).split()
+    )
 
 
 def judge_steps(choose_key, seed, warm_up=0, ticks=150):

@@ -99,7 +99,7 @@ PROGRAMS = {
     ),
     "views of two arrays": (
         "for step in range(20):\n    x, y = batch(), batch()\n    history.append((x[0], y[0, 0]))",
-        "`x[0].clone()` and `y[0, 0].item()`. Detaching does not help, since it shares the same memory.",
+        "`x[0].clone()` and `y[0, 0].item()`. Detaching is not enough, because the result shares the same memory.",
     ),
 }
 
