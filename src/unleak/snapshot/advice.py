@@ -13,7 +13,6 @@ from unleak.findings import Advice
 from unleak.frameworks import GRADIENT_ATTRIBUTES
 from unleak.heap.shape import Operation, Wording
 from unleak.protocol import NATIVE_COMMAND
-from unleak.sizes import size
 from unleak.snapshot.carriers import Carrier
 from unleak.snapshot.spelling import Case, listed
 
@@ -94,7 +93,7 @@ def node_state(case: Case, node: Wording, attribute: str, line: int | None) -> A
 def spent_state(holder: str, node: Wording, attribute: str, nbytes: int) -> Advice:
     state = node.node + attribute
     return Advice(
-        f"keeps {size(nbytes)} in `{state}` after backward has run, for as long as `{holder}` exists. "
+        f"keeps {nbytes / 1e6:,.1f} MB in `{state}` after backward has run, for as long as `{holder}` exists. "
         "This does not grow, but it raises the next step's peak memory.",
         node.release.format(state),
     )
