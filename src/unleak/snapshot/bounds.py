@@ -7,15 +7,18 @@ from unleak.heap import passive
 from unleak.heap.roots import Root
 from unleak.heap.sites import Reference
 from unleak.journal import source
-from unleak.snapshot.blame import name_of
+from unleak.snapshot.candidates import name_of
 from unleak.snapshot.statements import last_name
 
 _REMOVING = ("pop", "popleft", "popitem", "clear", "remove", "heappop")
 _CHANGING_FUNCTIONS = ("heappush", "heappop", "insort", "insort_left", "insort_right")
+# The operators of such a test, with the length on its left and with the length on its right.
+_IS_FULL = (ast.Gt, ast.GtE, ast.Eq), (ast.Lt, ast.LtE, ast.Eq)
+_HAS_ROOM = (ast.Lt, ast.LtE), (ast.Gt, ast.GtE)
 
 
 def shown_bound(route: list[Reference], file: str, roots: Iterable[Root]) -> int | None:
-    """For the container at the end of `route`, by what `file` does with its name. `roots` have the variables."""
+    """The limit that code in `file` puts on the container at the end of `route`. `roots` supply variables' values."""
     name = name_of(route[-1])
     scopes = [passive.attributes(ref.source) for ref in reversed(route[1:])] + [dict(root.edges) for root in roots]
     limits = (_number(limit, scopes) for node in ast.walk(source.parse(file)) for limit in _limits(node, name))
@@ -25,12 +28,12 @@ def shown_bound(route: list[Reference], file: str, roots: Iterable[Root]) -> int
 def _limits(node: ast.AST, name: str | None) -> Iterator[ast.expr]:
     match node:
         case ast.If() | ast.While() if _removes(node.body, name):
-            yield from _compared(node.test, name, (ast.Gt, ast.GtE, ast.Eq), (ast.Lt, ast.LtE, ast.Eq))
+            yield from _compared(node.test, name, *_IS_FULL)
         case ast.If(test=test, body=body, orelse=orelse):
             if _adds(body, name):
-                yield from _compared(test, name, (ast.Lt, ast.LtE), (ast.Gt, ast.GtE))
+                yield from _compared(test, name, *_HAS_ROOM)
             elif _adds(orelse, name):
-                yield from _compared(test, name, (ast.Gt, ast.GtE, ast.Eq), (ast.Lt, ast.LtE, ast.Eq))
+                yield from _compared(test, name, *_IS_FULL)
         case ast.Delete(targets=[ast.Subscript(value=held, slice=ast.Slice(lower=None, upper=ast.UnaryOp() as end))]):
             yield from [end.operand] if last_name(held) == name else []
         case ast.Assign(targets=[target], value=ast.Subscript(slice=ast.Slice(lower=ast.UnaryOp() as end, upper=None))):

@@ -7,6 +7,7 @@ carrier is the one whose counterpart in the step before was used by this step.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from unleak.heap.graph import Search
 from unleak.heap.shape import Operation, Role
 from unleak.heap.sites import Site
 from unleak.heap.walk import Heap
@@ -23,13 +24,13 @@ class Carrier(NamedTuple):
 
 
 def find_carrier(heap: Heap, graph: Site, blamer: Blamer, origins: Origins, marks: Sequence[int]) -> Carrier:
-    """`marks` are the readings of the framework's clock at the last three ends of a step."""
+    """`marks` are the framework's count of graph nodes at the end of each of the last three steps."""
     entry = max(graph.objects, key=lambda node: _birth(heap, node))
     while heap.shape(holder := heap.holder(entry)).role is Role.NODE:
         entry = holder
     members = {id(node) for node in graph.objects}
     if _birth(heap, entry) < 0 or len(marks) < 3:
-        # Without a clock, the carrier is the array that the program computes from itself.
+        # Without such a count, the carrier is the array that the program computes from itself.
         results = [(array, node) for array, node in _visible_results(heap, -1) if id(node) in members]
         carriers = (pair for pair in results if blamer.feeds_itself(heap.route(pair[0])))
         return Carrier(*next(carriers, (holder, entry)), frozenset([Operation.OTHER]))
@@ -37,7 +38,8 @@ def find_carrier(heap: Heap, graph: Site, blamer: Blamer, origins: Origins, mark
     fallback = Carrier(holder, entry, frozenset([heap.shape(entry).operation(entry)]))
     before, start, end = marks[-3:]
     recent = [node for node in heap.nodes if _birth(heap, node) >= start]
-    carried = {id(c): c for node in recent for c in _children(heap, node) if before <= _birth(heap, c) < start}
+    inputs = (child for node in recent for child in heap.targets(node, Role.NODE))
+    carried = {id(child): child for child in inputs if before <= _birth(heap, child) < start}
     ranked = []
     for array, node in _visible_results(heap, start):
         for old in carried.values():
@@ -45,7 +47,9 @@ def find_carrier(heap: Heap, graph: Site, blamer: Blamer, origins: Origins, mark
             if id(old) in members and type(old) is type(node) and origins.line(old_birth) is origins.line(birth):
                 between = _nodes_between(heap, recent, old, node)
                 operations = frozenset(heap.shape(each).operation(each) for each in between.values())
-                sources = {id(child) for each in between.values() for child in _children(heap, each)} - between.keys()
+                sources = {
+                    id(child) for each in between.values() for child in heap.targets(each, Role.NODE)
+                } - between.keys()
                 # State comes before a total that is fed from it, since cutting the history cures both.
                 is_state = Operation.OTHER in operations
                 rank = (bool(between), end - birth == start - old_birth, is_state, array is holder)
@@ -60,29 +64,24 @@ def _birth(heap: Heap, obj: object) -> int:
     return -1 if birth is None else birth
 
 
-def _children(heap: Heap, obj: object) -> list[object]:
-    return [target for _, target in heap.edges(obj) if heap.shape(target).role is Role.NODE]
-
-
 def _visible_results(heap: Heap, since: int) -> list[tuple[object, object]]:
     """The arrays of the latest step that the program can name, each with its node."""
     sites = [
         s for s in heap.sites.values() if s.role is Role.ARRAY and all(x.role is not Role.NODE for x in s.lineage())
     ]
     arrays = [array for site in sites for array in site.objects if _birth(heap, array) >= since]
-    return [(array, node) for array in arrays[:200] for node in _children(heap, array)]
+    return [(array, node) for array in arrays[:200] for node in heap.targets(array, Role.NODE)]
 
 
 def _nodes_between(heap: Heap, recent: list[object], old: object, new: object) -> dict[int, object]:
+    """The nodes on the paths from `new` back to `old`, without `old`, by id."""
     dependent = {id(old)}
     for node in sorted(recent, key=lambda node: _birth(heap, node)):
-        if any(id(child) in dependent for child in _children(heap, node)):
+        if any(id(child) in dependent for child in heap.targets(node, Role.NODE)):
             dependent.add(id(node))
-    between = {id(new): new} if id(new) in dependent else {}
-    pending = list(between.values())
-    while pending:
-        for child in _children(heap, pending.pop()):
-            if id(child) in dependent and child is not old and id(child) not in between:
-                between[id(child)] = child
-                pending.append(child)
-    return between
+    dependent.remove(id(old))
+
+    def inputs(node: object) -> list[object]:
+        return [child for child in heap.targets(node, Role.NODE) if id(child) in dependent]
+
+    return {id(node): node for node in Search([new] if id(new) in dependent else [], inputs)}

@@ -1,6 +1,5 @@
 """Finds the program's own names for a holder and for what is stored in it."""
 
-import ast
 import itertools
 from collections import deque
 from dataclasses import replace
@@ -18,7 +17,7 @@ from unleak.snapshot.chains import Chains
 from unleak.snapshot.parts import PartFinder
 from unleak.snapshot.samples import Sample
 from unleak.snapshot.spelling import Bundle, Case
-from unleak.snapshot.statements import added_item
+from unleak.snapshot.statements import added_item, has_call, member, quote
 
 _MOST_ITEMS, _MOST_PARTS, _MOST_NAMES = 256, 12, 6
 
@@ -31,12 +30,12 @@ def case_of(sample: Sample, blame: Blame | None, blamer: Blamer, moment: Moment)
     is_whole_item = tape is not None or sample.first(Role.FRAME) is not None
     way = sample.kept[: 1 if is_whole_item else place + 1]
     holder_bundle = _holder_bundle(heap, sample.route[-1]) if sample.route[-1].target is array else None
-    value, value_bundle, arrays = blame and blamer.name_for(blame, way), None, [array]
+    value, value_bundle, arrays = blame and _name_for(blamer, blame, way), None, [array]
     if blame and array is not None and not is_whole_item:
         last = (way or sample.route)[-1]
         cls: type | None
         if value is None and len(way) > 1:  # the line may name the container instead
-            name, cls = blamer.name_for(blame, way[:-1]), type(last.source)
+            name, cls = _name_for(blamer, blame, way[:-1]), type(last.source)
         else:
             name, cls = value, _merged_class(blame, last.source, is_new_item=len(way) == 1)
         if (
@@ -64,8 +63,18 @@ def case_of(sample: Sample, blame: Blame | None, blamer: Blamer, moment: Moment)
     return _with_parts(case, PartFinder(heap, blamer, blame, array), way, blame)
 
 
+def _name_for(blamer: Blamer, blame: Blame, way: list[Reference]) -> str | None:
+    """How the blamed line writes the object at the end of `way`, which leads into what the line stores."""
+    if not way:
+        return blame.quoted
+    expression = blame.value if len(way) > 1 else added_item(blame.value)
+    for ref in way[1:]:
+        expression = member(expression, blamer.history.heap.shape(ref.source).spell(*ref))
+    return quote((blame.run and blamer.history.passed(blame.run, blame.value, [way[-1].target])) or expression)
+
+
 def _with_parts(case: Case, finder: PartFinder, way: list[Reference], blame: Blame) -> Case:
-    """`way` leads from the holder to the array in the chain."""
+    """Name each array of a stored record, if that says more. `way` leads from the holder to the reported array."""
     holder, _, item = way[0]
     own, names = finder.find(item, blame) or [], finder.names(item)
     is_enough = case.value is not None and len(names) <= 1
@@ -89,7 +98,7 @@ def holding_library(sample: Sample, blame: Blame | None) -> str | None:
 
 
 def _items(heap: Heap, container: object) -> list[object]:
-    """The latest few."""
+    """The newest items of a container."""
     cls = type(container)
     if issubclass(cls, dict):
         return list(itertools.islice(reversed(dict.values(container)), _MOST_ITEMS))  # type: ignore[arg-type]
@@ -103,8 +112,7 @@ def _is_one_of_mixed(sample: Sample, blame: Blame, array: object) -> bool:
     heap, table = sample.heap, sample.route[-1].source
     if not (blame.run and heap.shape(array).wording.is_array and issubclass(type(table), dict)):
         return False
-    has_call = blame.value is None or any(isinstance(part, ast.Call) for part in ast.walk(blame.value))
-    if has_call or not blame.run.statement.has_variable_key:
+    if blame.value is None or has_call(blame.value) or not blame.run.statement.has_variable_key:
         return False
     entries = _items(heap, table)
     values = [item for entry in entries for item in (_items(heap, entry)[-1:] if type(entry) is list else [entry])]
@@ -112,7 +120,7 @@ def _is_one_of_mixed(sample: Sample, blame: Blame, array: object) -> bool:
 
 
 def _holder_bundle(heap: Heap, ref: Reference) -> Bundle | None:
-    """The container that has this array beside others like it."""
+    """The tuple, list or dict that holds this array among others that need the same fix."""
     cls = type(ref.source)
     items = [item for label, item in heap.edges(ref.source) if label == ITEM] if cls is list or cls is dict else []
     are_alike = len(items) > 1 and all(heap.shape(item).birth(item) is not None for item in items)
@@ -120,18 +128,16 @@ def _holder_bundle(heap: Heap, ref: Reference) -> Bundle | None:
 
 
 def _merged_class(blame: Blame, holder: object, is_new_item: bool) -> type | None:
-    """What the line's value amounts to, if the holder takes each of its items and not the value itself."""
+    """`list` or `dict`, if the holder takes each item of the line's value, as with `extend` or `update`."""
     if blame.run is None or added_item(blame.value) is not blame.value:
         return None
-    if issubclass(type(holder), dict):
-        return dict if blame.run.statement.adds_items_of(blame.value, "update", ast.BitOr) else None
-    is_sequence = issubclass(type(holder), list | deque)
-    is_extended = is_sequence and is_new_item and blame.run.statement.adds_items_of(blame.value, "extend", ast.Add)
-    return list if is_extended else None
+    is_sequence = is_new_item and issubclass(type(holder), list | deque)
+    cls = dict if issubclass(type(holder), dict) else list if is_sequence else None
+    return cls if blame.run.statement.merged_class(blame.value) is cls else None
 
 
 def _value_bundle(heap: Heap, cls: type, container: object, array: object) -> tuple[Bundle, list[object]] | None:
-    """One with items like those of `container`, and the arrays among them."""
+    """A `cls` with items like those of `container`, and the arrays among those items."""
     items, wording = _items(heap, container), heap.shape(array).wording
     arrays = [item for item in items if heap.shape(item).role is Role.ARRAY and heap.shape(item).wording == wording]
     is_mixed = len(arrays) < len(items)

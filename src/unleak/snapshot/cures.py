@@ -1,9 +1,10 @@
-"""Looks for the holder's own way to let go: in the table of libraries, or else among its methods."""
+"""Finds how a growing container is meant to be emptied: in the table of libraries, or among its owner's methods."""
 
 import ast
 from collections.abc import Iterator
 from dataclasses import replace
 from types import FunctionType
+from typing import Any
 
 from unleak.edits import Action, Edit
 from unleak.frameworks.cures import CURES
@@ -20,7 +21,9 @@ def own_cure(heap: Heap, route: list[Reference]) -> tuple[str, tuple[Edit, ...]]
     """The sentence of a fix and its edit, for the holder at the end of `route`."""
     owners = [index for index, ref in enumerate(route) if ref.label.startswith(".")]
     for index in reversed(owners):
-        names = {f"{passive.module_name(cls)}.{passive.class_name(cls)}" for cls in _classes(route[index].source)}
+        source: Any = route[index].source
+        bases = passive.bases(source if issubclass(type(source), type) else type(source))
+        names = {f"{passive.module_name(cls)}.{passive.class_name(cls)}" for cls in bases}
         for cure in CURES:
             is_holder = index == owners[-1] and route[index].label[1:] in cure.attributes
             if cure.owner in names and (is_holder or not cure.attributes):
@@ -29,12 +32,8 @@ def own_cure(heap: Heap, route: list[Reference]) -> tuple[str, tuple[Edit, ...]]
     if owners and (method := next(_emptying_methods(route[owners[-1]]), None)):
         owner = Chains(heap).expression(route[: owners[-1]])
         edit = Edit(Action.AT_END, f"{{}}.{method}()", owner)
-        return f"Call `{owner}.{method}()` now and then, which empties it.", (edit,)
+        return f"Call `{owner}.{method}()` regularly to empty it.", (edit,)
     return None
-
-
-def _classes(owner: object) -> Iterator[type]:
-    yield from passive.bases(owner if issubclass(type(owner), type) else type(owner))  # type: ignore[arg-type]
 
 
 def _emptying_methods(ref: Reference) -> Iterator[str]:
@@ -49,7 +48,7 @@ def _emptying_methods(ref: Reference) -> Iterator[str]:
             continue
         code = method.__code__
         if attribute in code.co_names and code.co_argcount - len(method.__defaults__ or ()) == 1:
-            body = set(filter(None, (statements.at(code.co_filename, line) for _, _, line in code.co_lines() if line)))
+            body = statements.of(code)
             is_plain = len(body) <= _LONGEST_METHOD and not any(type(found.parts[0]) is ast.If for found in body)
             results = {ast.unparse(result) for found in body for result in found.results}
             if is_plain and results <= {"None", "self"} and any(found.empties(attribute) for found in body):

@@ -1,6 +1,6 @@
-"""Where a stored record has several arrays, or one that the blamed line does not name, finds each that must change.
+"""Finds every array in a stored record that needs a fix, and the expression to change for each.
 
-To change one of two losses that share a graph would cure nothing.
+In `history.append((loss, spread))` both values share a graph, so detaching only one of them would free nothing.
 """
 
 import ast
@@ -8,14 +8,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from unleak.edits import Replacement
+from unleak.frameworks import BACKWARD_CALLS
 from unleak.heap.shape import ITEM, Role
 from unleak.heap.sites import Reference
 from unleak.heap.walk import Heap
 from unleak.snapshot import records, samples
-from unleak.snapshot.blame import BACKWARD_CALLS, Blame, Blamer
+from unleak.snapshot.blame import Blame, Blamer
 from unleak.snapshot.runs import Run
 from unleak.snapshot.spelling import Bundle, StoredPart
-from unleak.snapshot.statements import Comprehension, added_item, last_name, quote
+from unleak.snapshot.statements import Comprehension, added_item, has_call, quote
 
 _DEEPEST = 4
 
@@ -26,7 +27,7 @@ class Place(NamedTuple):
 
 
 class PartFinder:
-    """`array` is the one in the chain. The others count if they keep memory in the same way."""
+    """`array` is the one that the report shows. Another counts if it too keeps a graph, or the base of a view."""
 
     def __init__(self, heap: Heap, blamer: Blamer, blame: Blame, array: object) -> None:
         self._heap, self._blamer, self._blame = heap, blamer, blame
@@ -35,11 +36,11 @@ class PartFinder:
         self._known: dict[tuple[int, int], tuple[object, dict[str, object]]] = {}  # the record keeps its id taken
 
     def find(self, item: object, blame: Blame) -> list[StoredPart] | None:
-        """For an item that the line of `blame` has stored. None unless every part was found."""
+        """The fixes for an item that the line of `blame` has stored. None unless each array got one."""
         return self._parts(self._stored_as(item, blame), item, "", 0)
 
     def in_siblings(self, holder: object) -> list[StoredPart]:
-        """For the holders on the same path, such as the other lists of one dict. Other lines may fill them."""
+        """The fixes for containers beside `holder`, such as the other lists of one dict, which other lines may fill."""
         found: list[StoredPart] = []
         for other in samples.siblings(self._heap, holder):
             shape = self._heap.shape(other)
@@ -50,12 +51,12 @@ class PartFinder:
         return found
 
     def names(self, record: object, depth: int = 0) -> list[str]:
-        """The ways from the record to those arrays."""
+        """How the program reaches the arrays that need a fix from the record, such as `.loss` or `[0]['y']`."""
         members = self._members(record, depth)
         return [via + rest for via, value in members.items() for rest in self.names(value, depth + 1) or [""]]
 
     def _has_graph(self, array: object) -> bool:
-        return any(self._heap.shape(target).role is Role.NODE for _, target in self._heap.edges(array))
+        return bool(self._heap.targets(array, Role.NODE))
 
     def _is_array(self, obj: object) -> bool:
         shape = self._heap.shape(obj)
@@ -65,7 +66,7 @@ class PartFinder:
         return self._is_array(obj) and (self._has_graph(obj) if self._is_graph else samples.pins_base(self._heap, obj))
 
     def _members(self, record: object, depth: int) -> dict[str, object]:
-        """Those that are or have such an array. What the record only shares, such as a model, is not looked into."""
+        """The members that are or contain an array to fix. Shared objects, such as a model, are not searched."""
 
         def leads_to_one(obj: object) -> bool:
             is_own = self._heap.holder(obj) is record or _is_plain(obj)
@@ -77,22 +78,20 @@ class PartFinder:
         return self._known[key][1]
 
     def _stored_as(self, item: object, blame: Blame) -> Place | None:
-        """The line's expression for it. The line may store it as it is, or add it as an item of its value."""
+        """The blamed line's expression for `item`: either the value that it stores, or an item of that value."""
         run, value = blame.run, blame.value
         if run is None or value is None:
             return None
         vias = self._members(item, 0)
         for expression in filter(None, (value, added_item(value))):
             is_written = any(records.written_member(expression, type(item), via) for via in vias)
-            if is_written or self._blamer.meanings.names(run, expression, item):
+            if is_written or self._blamer.history.names(run, expression, item):
                 return Place(run, expression)
-        adds_items_of = run.statement.adds_items_of
-        adds_items = adds_items_of(value, "extend", ast.Add) or adds_items_of(value, "update", ast.BitOr)
         is_computed = isinstance(value, ast.Call | ast.BinOp | ast.UnaryOp) and added_item(value) is value
-        return Place(run, value) if blame.direct and is_computed and not adds_items else None
+        return Place(run, value) if blame.direct and is_computed and not run.statement.merged_class(value) else None
 
     def _parts(self, place: Place | None, obj: object, name: str, depth: int) -> list[StoredPart] | None:
-        """Best where the record is written out. Then a copy of it, and last the lines that made it."""
+        """Fix each array where the record is written out. Failing that, store a copy, or fix the lines that fill it."""
         members, cls = self._members(obj, depth), type(obj)
         if place and isinstance(choice := place.expression, ast.IfExp):  # a constant is neither an array nor a record
             ways = [Place(place.run, way) for way in (choice.body, choice.orelse) if not isinstance(way, ast.Constant)]
@@ -120,9 +119,8 @@ class PartFinder:
         bundle, item = self._bundle(record, depth), added_item(place.expression)
         if bundle and not bundle.is_mixed and item and isinstance(place.expression, Comprehension):
             return self._whole(Place(place.run, item), list(self._members(record, depth).values()), name, depth + 1)
-        # Only a comprehension mentions the record just once, as a call must be.
-        has_call = any(isinstance(part, ast.Call) for part in ast.walk(place.expression))
-        return self._whole(place, [record], name, depth) if bundle or not has_call else None
+        # The fix for a plain container is a comprehension, which evaluates the expression only once.
+        return self._whole(place, [record], name, depth) if bundle or not has_call(place.expression) else None
 
     def _whole(self, place: Place, objects: list[object], name: str, depth: int) -> list[StoredPart] | None:
         """One change to the expression, which stands for each of `objects`."""
@@ -153,7 +151,7 @@ class PartFinder:
         return Bundle(type(record), is_mixed) if self._wording.is_array or not is_mixed else None
 
     def _form(self, objects: list[object], depth: int, of_arrays: Callable[[list[object]], str]) -> str | None:
-        """Code that makes a harmless copy of `{}`, and leaves the program the original."""
+        """Code for a copy of `{}` that keeps no extra memory. The program may still need the original."""
         record, cls = objects[0], type(objects[0])
         if self._is_array(record):
             return of_arrays(objects)
@@ -176,19 +174,19 @@ class PartFinder:
 
     def _entry(self, cls: type, via: str, value: object) -> Place | None:
         """Where the program puts `value` into its record, unless a backward after that may need its graph."""
-        runs = [run for run in self._blamer.runs if run.repeats]
+        runs = self._blamer.history.repeated
         places = [Place(run, entry) for run in runs for entry in records.entries(run.statement, cls, via)]
         origin = self._blamer.origin(value)
         seen = [
             place
             for place in places
-            if self._blamer.meanings.names(*place, value) or (origin is not None and origin.run is place.run)
+            if self._blamer.history.names(*place, value) or (origin is not None and origin.run is place.run)
         ]
         found = max(seen or places, key=lambda place: place.run.order, default=None)
         if found is None or (not seen and len(places) > 1):
             return None
-        later = (call for run in runs if run.order > found.run.order for call in run.statement.calls)
-        is_needed = self._is_graph and any(last_name(call.func) in BACKWARD_CALLS for call in later)
+        later = {name for run in runs if run.order > found.run.order for name in run.statement.called}
+        is_needed = self._is_graph and not later.isdisjoint(BACKWARD_CALLS)
         return None if is_needed and found.run is not self._blame.run else found
 
 

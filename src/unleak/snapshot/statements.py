@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 from enum import Enum, auto
-from types import GeneratorType
+from types import CodeType, GeneratorType
 from typing import NamedTuple
 
 from unleak.journal import source
@@ -45,7 +45,7 @@ class Store(NamedTuple):
 
     @property
     def addend_of_item(self) -> ast.expr | None:
-        """The same, where the value is a new container or record. None unless its item is written out."""
+        """`x` for `totals = [total + x]`. None unless the value is a container with its item written out."""
         item = added_item(self.value)
         return None if item is self.value else self._replace(value=item).addend
 
@@ -59,18 +59,30 @@ class Statement:
         headers = [child for child in children if isinstance(child, ast.expr | ast.withitem)]
         self.parts = [*reversed(nodes), *(part for header in headers for part in ast.walk(header))]
         self.calls = [part for part in self.parts if isinstance(part, ast.Call)]
+        self.called = {last_name(call.func) for call in self.calls}
+        self.arguments = [argument for call in self.calls for argument in arguments(call)]
         self.stores = [store for part in self.parts for store in _stores(part)]
 
+    def calls_of(self, function: str) -> list[ast.Call]:
+        return [call for call in self.calls if last_name(call.func) == function]
+
+    def additions_to(self, name: str) -> list[Store]:
+        """Its stores into a container of this name."""
+        return [store for store in self.stores if store.into is Into.ITEMS and store.name == name]
+
     def reads_and_writes(self, name: str | None) -> bool:
-        """Given that it stores into the variable or attribute `name`."""
+        """Whether it also reads the variable or attribute `name`, given that it stores into it."""
         mentions = sum(isinstance(part, ast.Name | ast.Attribute) and last_name(part) == name for part in self.parts)
         return mentions > 1 or isinstance(self.parts[0], ast.AugAssign)
 
-    def adds_items_of(self, value: ast.expr | None, method: str, operator: type[ast.operator]) -> bool:
-        """Whether it gives `value` to this method of a container, or to the operator that does the same in place."""
-        updates = (part for part in self.parts if isinstance(part, ast.AugAssign) and isinstance(part.op, operator))
-        calls = (call for call in self.calls if (last_name(call.func) or "").startswith(method))
-        return any(update.value is value for update in updates) or any(value in call.args for call in calls)
+    def merged_class(self, value: ast.expr | None) -> type | None:
+        """`list` if it adds each item of `value` by `extend` or `+=`, and `dict` if by `update` or `|=`."""
+        for cls, method, operator in ((list, "extend", ast.Add), (dict, "update", ast.BitOr)):
+            updates = (part for part in self.parts if isinstance(part, ast.AugAssign) and isinstance(part.op, operator))
+            calls = (call for call in self.calls if (last_name(call.func) or "").startswith(method))
+            if any(update.value is value for update in updates) or any(value in call.args for call in calls):
+                return cls
+        return None
 
     def comprehension(self, cls: type) -> Comprehension | None:
         """The outermost one that builds a list, a set, a dict or a generator, as `cls` says."""
@@ -78,7 +90,7 @@ class Statement:
         return next((part for part in found if _BUILDS[type(part)] is cls), None)
 
     def comprehension_name(self, cls: type) -> str | None:
-        """The name that its result is to have, or else the comprehension without its item."""
+        """The variable that the comprehension is assigned to, or else a short form such as `[... for x in data]`."""
         if (found := self.comprehension(cls)) is None:
             return None
         targets = (store.target for store in self.stores if store.value is found)
@@ -94,7 +106,7 @@ class Statement:
     def has_variable_key(self) -> bool:
         """Whether it looks an item up by a variable."""
         keys = [part.slice for part in self.parts if isinstance(part, ast.Subscript)]
-        keys += [key for call in self.calls if last_name(call.func) == "setdefault" for key in call.args[:1]]
+        keys += [key for call in self.calls_of("setdefault") for key in call.args[:1]]
         return any(not isinstance(key, ast.Constant) for key in keys)
 
     def empties(self, name: str) -> bool:
@@ -131,6 +143,9 @@ class Statements:
     def all_in(self, file: str) -> set[Statement]:
         self.at(file, 0)
         return {statement for line in self._nodes[file] if (statement := self.at(file, line))}
+
+    def of(self, code: CodeType) -> set[Statement]:
+        return {statement for _, _, line in code.co_lines() if line and (statement := self.at(code.co_filename, line))}
 
     def _index(self, parent: ast.AST, nodes: dict[int, list[ast.stmt]]) -> None:
         for child in ast.iter_child_nodes(parent):
@@ -206,6 +221,11 @@ def added_item(expression: ast.expr | None) -> ast.expr | None:
         case ast.ListComp(elt=item) | ast.SetComp(elt=item) | ast.GeneratorExp(elt=item) | ast.DictComp(value=item):
             return item
     return expression
+
+
+def has_call(expression: ast.expr) -> bool:
+    """A fix must not repeat such an expression, since the call would run twice."""
+    return any(isinstance(part, ast.Call) for part in ast.walk(expression))
 
 
 def quote(expression: ast.expr | None) -> str | None:
