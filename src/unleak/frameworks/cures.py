@@ -1,4 +1,4 @@
-"""How libraries want their own holders emptied. To teach unleak another, add a row."""
+"""How to empty the containers that libraries keep. To teach unleak another, add a row."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from unleak.edits import Action, Edit
 
 @dataclass(frozen=True)
 class Cure:
-    """It applies where the holder is one of an `owner`'s `attributes`. If none are given, anywhere inside the owner."""
+    """The advice for growth in one of an `owner`'s `attributes`, or anywhere inside it if none are listed."""
 
     owner: str  # a class with its module, or a base of that class
     attributes: tuple[str, ...]
@@ -16,14 +16,14 @@ class Cure:
 
 
 CURE_MODULES = {"plt": "matplotlib.pyplot"}  # that the edits below may have to import, by their usual aliases
-_RESET = "Call `{}.reset()` once you have read its result, as at the end of each epoch."
+_RESET = "Call `{}.reset()` after you read the metric, for example at the end of each epoch."
 
 CURES = (
     Cure("torchmetrics.metric.Metric", (), _RESET, Edit(Action.AT_END, "{}.reset()")),
     Cure(
         "matplotlib._pylab_helpers.Gcf",
         ("figs",),
-        "pyplot keeps every figure until it is closed. Call `plt.close()` when you are done with each.",
+        "pyplot keeps every figure until it is closed. Call `plt.close()` when you are done with each figure.",
         Edit(Action.AT_END, "plt.close()"),
     ),
     Cure(
@@ -41,30 +41,30 @@ CURES = (
     Cure(
         "accelerate.accelerator.Accelerator",
         ("_models", "_optimizers", "_schedulers", "_dataloaders"),
-        "It keeps all that `prepare` was given. Call `{}.free_memory()` when you are done with each model.",
+        "Accelerate keeps everything that you pass to `prepare`. Call `{}.free_memory()` after each model.",
         Edit(Action.AT_END, "{}.free_memory()"),
     ),
     Cure(
         "torch.optim.optimizer.Optimizer",
         ("state",),
-        "An optimizer keeps its state for every parameter that it has ever had. When you replace one, call "
-        "`{0}.state.pop(old)`, or else make a new optimizer.",
+        "An optimizer keeps its state for every parameter that it has ever had. When you replace a parameter, call "
+        "`{0}.state.pop(old)`, or make a new optimizer.",
     ),
     Cure(
         "unittest.mock.NonCallableMock",
         (),
-        "A mock keeps the arguments of every call. Call `{}.reset_mock()` now and then, or use a plain function.",
+        "A mock keeps the arguments of every call. Call `{}.reset_mock()` regularly, or use a plain function.",
         Edit(Action.AT_END, "{}.reset_mock()"),
     ),
     Cure(
         "asyncio.base_events.BaseEventLoop",
         ("_scheduled",),
-        "The event loop keeps whatever waits for a timer. Await each task, or `.cancel()` it.",
+        "The event loop keeps every task that is waiting for a timer. Await each task, or `.cancel()` it.",
     ),
 )
 
-# For threads that never end, by a function that they are in.
+# The advice for threads that never end, by a function on their stack.
 THREAD_CURES = {
     "threading.Timer.run": "Call the timer's `cancel()` when it is no longer needed.",
-    "concurrent.futures.thread._worker": "Call the executor's `shutdown()`, or make only one.",
+    "concurrent.futures.thread._worker": "Call the executor's `shutdown()`, or reuse one executor.",
 }

@@ -7,7 +7,7 @@ from unleak.heap.authors import Authors
 
 
 class Counters:
-    """One that fails is not asked again, and the others go on."""
+    """Adds up the frameworks' counters. A framework whose counter fails is left out from then on."""
 
     def __init__(self, readers: Callable[[], list[Reader]], authors: Authors) -> None:
         self.limits: dict[str, str] = {}  # by framework
@@ -30,7 +30,7 @@ class Counters:
                 raise
             reason = str(error).partition("\n")[0].rstrip(".")
             self.limits[reader.module] = (
-                f"{reader.title}'s counters of device memory could not be read ({reason}). "
-                "Growth there is seen only where Python holds it."
+                f"{reader.title}'s counters of GPU memory could not be read ({reason}). "
+                "unleak sees its GPU memory only in arrays that Python objects refer to."
             )
             return {}

@@ -1,4 +1,4 @@
-"""Leaks that are a library's doing, and the way around each."""
+"""Leaks that a library causes, and the workaround for each."""
 
 import re
 import sys
@@ -11,8 +11,10 @@ from unleak.heap import passive
 
 @dataclass(frozen=True)
 class KnownLeak:
-    """`path` is matched against the chain, written as `Class label Class label …`, and `call` against the
-    qualified names of the library functions that the program's lines have called. The first row that matches wins.
+    """A pattern for a finding, and the words that replace its own. The first row that matches wins.
+
+    `path` is matched against the reference path, written as `Class label Class label …` after one of `held`, `cycle`
+    and `native`. `call` is matched against the qualified names of the library functions that the program has called.
     """
 
     name: str
@@ -21,11 +23,11 @@ class KnownLeak:
     explanation: str
     fix: str
     call: str = ""
-    versions: tuple[str, str] | None = None  # the oldest and the newest, unless it is all
-    kind: Kind | None = None  # where the walk cannot see enough to tell
+    versions: tuple[str, str] | None = None  # the oldest and the newest that leak. None for all
+    kind: Kind | None = None  # for a leak whose kind cannot be told from the heap
     made_by: str = ""  # a compiled function, whose call is the line to blame
-    holder: str = ""  # one that only the meter shows. The row then applies only if it rises at that very call
-    edits: tuple[Edit, ...] = ()  # they come before those that the finding has anyway
+    holder: str = ""  # a holder in native code. The row then applies only if memory rises during `call`
+    edits: tuple[Edit, ...] = ()  # tried before the finding's own
 
     def affects_loaded_version(self) -> bool:
         if self.versions is None:
@@ -38,7 +40,7 @@ class KnownLeak:
 
 @dataclass(frozen=True)
 class HiddenCache:
-    """One that Python cannot see into. It is the holder if `emptied_by` frees the growth, in a copy."""
+    """A cache in native code. It is blamed if calling `emptied_by` in a snapshot frees the memory that has grown."""
 
     name: str
     holder: str
@@ -58,8 +60,8 @@ def _release(version: str) -> list[int]:
 
 
 _WRAP = (
-    "PyTorch record a graph even under `dr.suspend_grad()`, and the Dr.Jit result pins that graph "
-    "with all its activations."
+    "PyTorch record a graph even under `dr.suspend_grad()`, and the Dr.Jit result keeps that graph "
+    "alive with all its activations."
 )
 _WRAP_FIX = "When you need no gradient, put the wrapped function's body under `torch.no_grad()`."
 _OWN_WRAP = Edit(Action.RENAME, "unleak.wrap", "drjit.wrap")
@@ -71,7 +73,7 @@ KNOWN_LEAKS = (
         "drjit",
         r"Stored memory of Tensor \.grad_fn",
         f"keeps a result of `dr.wrap`, which makes {_WRAP}",
-        f"{_WRAP_FIX} Or replace `dr.wrap` with `unleak.wrap`, which records only what is tracked.",
+        f"{_WRAP_FIX} Or replace `dr.wrap` with `unleak.wrap`, which records a graph only when one is needed.",
         edits=(Edit(Action.DECORATE, "torch.no_grad()", "drjit.wrap"), _OWN_WRAP),
         call=r"WrapADOp\.eval",
         versions=("1.0.0", "1.5.0"),
@@ -80,8 +82,8 @@ KNOWN_LEAKS = (
         "drjit-wrap-cycle",
         "drjit",
         r"^cycle .*WrapADOp",
-        "calls a `dr.wrap` function. Each call leaves a reference cycle that holds its inputs, its result and "
-        "PyTorch's graph until Python's collector runs.",
+        "calls a `dr.wrap` function. Each call leaves a reference cycle that keeps its inputs, its result and "
+        "PyTorch's graph until Python's garbage collector runs.",
         "Replace `dr.wrap` with `unleak.wrap`, or call `gc.collect(0)` after each step.",
         edits=(_OWN_WRAP,),
         call=r"WrapADOp\.eval",
@@ -102,8 +104,8 @@ KNOWN_LEAKS = (
         "warp-tape-reset",
         "warp",
         r"Tape \.gradients",
-        "adds this step's arrays to a tape that is reused. `Tape.reset()` forgets the launches but not "
-        "`Tape.gradients`, which keeps every array with its gradient.",
+        "adds this step's arrays to a tape that is reused. `Tape.reset()` clears the recorded launches but not "
+        "`Tape.gradients`, which keeps every array and its gradient.",
         f"{_NEW_TAPE} Or allocate the arrays once, outside the loop.",
         call=r"Tape\.reset",
     ),
@@ -121,7 +123,7 @@ KNOWN_LEAKS = (
         "warp",
         r"^native",
         "calls `wp.from_torch` on a tensor that requires grad. This Warp version then allocates a gradient buffer "
-        "that no object owns, and never frees it.",
+        "at every call, and never frees it.",
         "Upgrade to Warp 0.10.1 or later, or pass `tensor.detach()`.",
         edits=(Edit(Action.WRAP, "{}.detach()"),),
         call=r"from_torch",
@@ -131,18 +133,18 @@ KNOWN_LEAKS = (
         "torchdiffeq-adjoint",
         "torchdiffeq",
         r"^cycle .*OdeintAdjointMethodBackward \.func",
-        "stores a solution of `odeint_adjoint` on the module that was solved, and the solution's `ctx` holds that "
-        "module. Once the solution is indexed or is a tuple, Python's collector cannot see the cycle.",
-        "Import `odeint_adjoint` from `unleak.ode`, store the solution detached, or run with `--collect`.",
+        "stores a solution of `odeint_adjoint` on the ODE module, and the solution's autograd graph refers back to "
+        "that module. Python's garbage collector cannot free this cycle if the solution was indexed or is a tuple.",
+        "Import `odeint_adjoint` from `unleak.ode`, detach the solution before you store it, or run with `--collect`.",
         edits=(Edit(Action.RENAME, "unleak.ode.odeint_adjoint", "torchdiffeq.odeint_adjoint"),),
     ),
     KnownLeak(
         "torch-save-on-cpu",
         "torch",
         r"^cycle .*Backward\d* saved \w+ tuple \[\*\]",
-        "records a graph under `save_on_cpu()` on which backward never runs. For a tensor that is already on the CPU, "
-        "that saves the tensor itself, with its graph. This cycle is hidden from Python's collector, and only "
-        "backward breaks it.",
+        "records a graph under `save_on_cpu()`, and backward never runs on it. A tensor that is already on the CPU is "
+        "saved without a copy, so the graph refers to itself. Only backward breaks this cycle: Python's garbage "
+        "collector cannot see it.",
         "Put the passes that need no gradient under `torch.no_grad()`, or use `save_on_cpu()` only on a GPU.",
         edits=(Edit(Action.UNDER, "torch.no_grad()"),),
         call=r"save_on_cpu\..*pack_to_cpu",
@@ -151,10 +153,10 @@ KNOWN_LEAKS = (
         "torch-jit-trace",
         "torch",
         r"^native",
-        "traces anew at every step. Each `torch.jit.trace` adds types and graphs to TorchScript's compilation unit, "
-        "which never lets go of them.",
+        "traces the model again at every step. TorchScript keeps the types and graphs of every `torch.jit.trace` "
+        "call until the program ends.",
         "Trace once, before the loop: the traced module shares its parameters with the original. "
-        "Or save the `state_dict()`, or trace in a child process.",
+        "If you trace to save a checkpoint, save the `state_dict()` instead, or trace in a child process.",
         call=r"trace|trace_module",
         kind=Kind.RECOMPILATION,
         holder="TorchScript's compilation unit",
@@ -165,14 +167,14 @@ KNOWN_LEAKS = (
         r"^held .*\bcycle <internal>",
         "makes an `itertools.cycle`, which saves every item of its first pass in order to repeat them. "
         "Over a data loader, that is the whole data set.",
-        "Start the iterable anew instead: `while True: yield from loader`.",
+        "Restart the iterable instead: `while True: yield from loader`.",
     ),
     KnownLeak(
         "itertools-tee",
         "itertools",
         r"^held .*\b_tee_dataobject <internal>",
-        "makes iterators with `itertools.tee`, which saves every item until the slowest of them has had it.",
-        "Advance all of them together, or `del` the one that you no longer read.",
+        "makes iterators with `itertools.tee`, which saves every item until all of them have read it.",
+        "Advance all the iterators together, or `del` the one that you no longer read.",
         made_by="tee",
     ),
 )
@@ -183,9 +185,9 @@ HIDDEN_CACHES = (
         "autocast's cache of casts",
         "torch.clear_autocast_cache",
         "autocast",
-        "stays open across the steps. Autocast keeps each new tensor that requires grad, with its cast, "
-        "until its outermost block ends.",
-        "Open the block inside the loop, or give it `cache_enabled=False`.",
+        "keeps one autocast block open across all steps. Autocast caches the cast of each new tensor that requires "
+        "grad, and the tensor too, until the outermost block ends.",
+        "Move the autocast block inside the loop, or pass it `cache_enabled=False`.",
         (Edit(Action.ADD_KEYWORD, "cache_enabled=False", "autocast"),),
     ),
 )

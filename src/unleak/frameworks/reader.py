@@ -21,9 +21,11 @@ from unleak.heap.walk import Heap
 Figure = str | float  # a result of the program: text must stay the same after an edit, and a number nearly so
 Note = Callable[[str, Callable[[], Figure]], None]  # takes the kind of result, and a function that computes it
 
+UNLISTED_CODE = "This {} version does not list its compiled code, so unleak cannot name a function that recompiles."
+
 
 class Activity(Enum):
-    """A call that marks the loop around it as the one that does the work."""
+    """A call that shows the loop around it to be the program's real work, and not its set-up."""
 
     MODEL = auto()
     BACKWARD = auto()
@@ -40,19 +42,19 @@ class Reader:
     module: str
     title: str
     companions: tuple[str, ...] = ()  # other packages that count as part of it
-    is_lazy = False  # a step can take next to no time or memory, and still leak
+    is_lazy = False  # it defers work, so a step can leak although it takes almost no time or memory
     activities: tuple[tuple[str, str, Activity], ...] = ()  # (module, function, what a call to it means)
     is_plain = False  # its arrays are ordinary data, and importing it does not make a program a training job
     vocabulary = Vocabulary()
     trainer: type[Trainer] | None = None  # for `unleak peak`
     # For `unleak fix`: given the freshly imported framework, it passes the results of each step to the `Note`.
     probe: Callable[[Any, Note], None] | None = None
-    oldest: tuple[int, ...] = ()  # the version, if unleak cannot read all
+    oldest: tuple[int, ...] = ()  # the oldest version that unleak supports, if there is a limit
     out_of_memory: tuple[str, ...] = ()  # what its errors say when an allocation fails
 
     def __init__(self) -> None:
         self.library: Any = sys.modules[self.module]
-        self.limits: set[str] = set()  # what it found that it cannot see
+        self.limits: set[str] = set()  # sentences for the report, on what this version does not let it see
 
     @classmethod
     def is_loaded(cls) -> bool:
@@ -78,10 +80,10 @@ class Reader:
         raise NotImplementedError
 
     def meet(self, young: list[object]) -> None:
-        """Before a walk: the objects made since the first snapshot, some of which only native code holds."""
+        """Called before a walk, with the objects made since the first snapshot. Only native code may hold some."""
 
     def roots(self, authors: Authors) -> list[Root]:
-        """What the framework holds for the program out of Python's sight."""
+        """What the framework keeps in native code, such as its compiled functions."""
         return []
 
     def reading(self) -> AbstractContextManager[object]:
@@ -93,14 +95,14 @@ class Reader:
         return None
 
     def hide_from_compiler(self, code: CodeType) -> None:
-        """Keep its compiler from taking this code of unleak's, and all that it calls, for the program's."""
+        """Tell the framework's compiler to skip this function of unleak's, and everything that it calls."""
 
     def device_use(self) -> dict[str, DeviceUse]:
-        """Of each accelerator that it uses. This must not start or wait for one, and is never called in a copy."""
+        """The memory in use on each GPU. It must not start or wait for a GPU, and is never called in a snapshot."""
         return {}
 
     def device_bytes_in_copy(self) -> dict[str, int]:
-        """What its allocator has handed out on those accelerators for which it can tell without the driver."""
+        """The memory in use on each GPU, where that is known without the driver, which a snapshot cannot call."""
         return {}
 
     def page_locked_bytes(self) -> int:
@@ -108,7 +110,7 @@ class Reader:
         return 0
 
     def pooled_bytes(self) -> int:
-        """What is in use of a pool of its own, which malloc never sees shrink. This may be slow."""
+        """The bytes in use in the framework's own pool, which malloc counts as never shrinking. This may be slow."""
         return 0
 
     def cut(self, obj: Any, gradient_only: bool = False) -> bool:
@@ -120,4 +122,4 @@ class Reader:
         return None
 
     def leave(self, heap: Heap) -> None:
-        """Undo the harm of a walk that ran in the program's own process."""
+        """Clean up after a walk that ran in the program's own process, and not in a snapshot."""

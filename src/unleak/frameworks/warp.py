@@ -23,7 +23,9 @@ class Array(Shape):
     def buffer(self, obj: Any) -> Buffer | None:
         fields = passive.instance_dict(obj)
         if "deleter" not in fields:
-            self._limits.add("This Warp version does not say which array owns its memory, so only the meters count it.")
+            self._limits.add(
+                "This Warp version does not say which array owns its memory, so unleak measured only the total."
+            )
             return None
         is_owner = fields["deleter"] is not None
         if not fields["ptr"] or not (is_owner or fields.get("_dlpack_tensor_holder")):
@@ -67,7 +69,7 @@ class Warp(Reader):
     _latest_use: ClassVar[dict[str, DeviceUse]] = {}
 
     def device_use(self) -> dict[str, DeviceUse]:
-        """Its pools' counters. Asking for its devices would start Warp, and a capture forbids many calls."""
+        """Reads the memory pools. Listing the devices would start Warp, and CUDA graph capture forbids the call."""
         context = sys.modules.get("warp._src.context") or sys.modules.get("warp.context")
         runtime, read = (
             passive.attributes(context).get("runtime"),

@@ -1,4 +1,4 @@
-"""Puts a known library leak's own words on a finding that matches it."""
+"""Gives a finding the explanation and fix of the known library leak that it matches."""
 
 import re
 from dataclasses import replace
@@ -13,7 +13,7 @@ from unleak.snapshot.blame import Blamer
 
 
 def recognise(finding: Finding, heap: Heap, refs: list[Reference], blamer: Blamer, line: Line | None = None) -> Finding:
-    """`line` is the one that the meter points to."""
+    """`refs` is the finding's reference path. For growth in native code, `line` is where memory in use rises."""
     opening = "cycle" if finding.cycle else "native" if finding.kind is Kind.NATIVE_GROWTH else "held"
     path = " ".join([opening, *(f"{heap.shape(ref.source).name} {ref.label}" for ref in refs)])
     for known in KNOWN_LEAKS:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from unleak.frameworks.drjit.tables import Pending, Recorded, Stored, Tables
-from unleak.frameworks.reader import Reader
+from unleak.frameworks.reader import Activity, Reader
 from unleak.frameworks.vocabulary import Vocabulary
 from unleak.heap.shape import STORAGE, Buffer, Edge, Opaque, Role, Shape, Wording
 
@@ -102,6 +102,12 @@ class DrJit(Reader):
     title = "Dr.Jit"
     companions = ("mitsuba",)
     is_lazy = True
+    # Dr.Jit's own operations and its backward are compiled, so a tracer sees only these. Neither is marked as
+    # BACKWARD: that would fork a snapshot in the middle of a traversal of Dr.Jit's graph.
+    activities = (
+        ("drjit.opt", "step", Activity.MODEL),
+        ("mitsuba.python.util", "render", Activity.MODEL),
+    )
     vocabulary = Vocabulary(_WORDING, modules={"dr": "drjit"})
     out_of_memory = ("out of memory",)
 
@@ -129,7 +135,7 @@ class DrJit(Reader):
         with contextlib.suppress(AttributeError, TypeError, KeyError):
             self.library.detail.collect_indices(())
             return Tables(self.library, self._custom_operations)
-        self.limits.add("This Dr.Jit version does not show what its arrays hold, so a chain stops at them.")
+        self.limits.add("This Dr.Jit version does not show what its arrays hold, so unleak cannot look inside them.")
         return None
 
     def address(self, index: int) -> int:
@@ -148,5 +154,8 @@ class DrJit(Reader):
             names = ("_Z16jit_var_is_dirtyj", "_Z20jit_var_dec_ref_implj", "_Z12jit_var_datajPPv")
             if all(hasattr(core, name) for name in names):
                 return core
-        self.limits.add("This Dr.Jit build does not tell where its data is, so a chain stops at imported memory.")
+        self.limits.add(
+            "This Dr.Jit build does not give the addresses of its arrays, "
+            "so unleak cannot trace shared memory back to the framework that it came from."
+        )
         return None

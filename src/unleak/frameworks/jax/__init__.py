@@ -9,7 +9,7 @@ from typing import Any
 from unleak.edits import Action, Edit
 from unleak.findings import Advice, Finding, Kind, Link, Location, Severity
 from unleak.frameworks.jax.traces import Change, find_cause
-from unleak.frameworks.reader import DeviceUse, Reader
+from unleak.frameworks.reader import UNLISTED_CODE, DeviceUse, Reader
 from unleak.heap import passive
 from unleak.heap.authors import Author, Authors
 from unleak.heap.roots import Anchor, Root
@@ -17,10 +17,10 @@ from unleak.heap.shape import HOST, Buffer, Edge, Opaque, Role, Shape, Wording
 
 _WORDING = Wording(detach="{}", copy="{}.copy()", graph="pullback")
 _CAUSES = {
-    Change.FUNCTION: ("because the function is defined anew each time", "Define and jit it once, outside the loop."),
+    Change.FUNCTION: ("because each step defines the function again", "Define and jit it once, outside the loop."),
     Change.STATIC_ARGUMENT: (
         "for each new value of its static argument `{0}`",
-        "Pass `{0}` as an ordinary argument, or as a pytree. Keep static only what has few values.",
+        "Pass `{0}` as an ordinary argument, or as a pytree. Make an argument static only if it takes few values.",
     ),
     Change.STATIC_FIELD: (
         "for each new `{0}`, since a pytree's static fields are part of the cache's key",
@@ -34,7 +34,7 @@ _CAUSES = {
     ),
 }
 _ARRAY_BYTES = 600  # the C++ objects behind an array
-_EXECUTABLE_BYTES = 50_000  # the least that one takes. The meters give the rest
+_EXECUTABLE_BYTES = 50_000  # a lower bound. The rest of its size comes from the measured growth
 
 
 def _call_sites(obj: Any) -> Iterator[tuple[str, int]]:
@@ -118,7 +118,7 @@ class CompiledShape(Opaque):
         if cause and cause.change in (Change.STATIC_ARGUMENT, Change.STATIC_FIELD):
             static = Link("static argument", passive.class_name(type(cause.example)), cause.name)
             chain += [static, *_largest_array(cause.example)]
-        explanation = f"compiles `{name}` anew {why}. JAX keeps every executable in its caches, with its static values."
+        explanation = f"recompiles `{name}` {why}. JAX caches every compiled version, with its static arguments."
         blame = Location(*obj.site) if obj.site else None
         is_static = cause and cause.change is Change.STATIC_ARGUMENT
         advice = Advice(explanation, fix, (Edit(Action.DROP_KEYWORD, "static_arg.*", name),) if is_static else ())
@@ -143,6 +143,8 @@ class Jax(Reader):
     module = "jax"
     title = "JAX"
     companions = ("jaxlib",)
+    # No `activities`: a jitted call runs no Python, and JAX has no counter of them. Marking only the calls that do run
+    # Python would rank a warm-up loop, which traces, above the training loop.
     out_of_memory = ("RESOURCE_EXHAUSTED",)
 
     def shape(self, cls: type) -> Shape | None:
@@ -165,7 +167,7 @@ class Jax(Reader):
                 sites = (site for site in _call_sites(executable) if authors.of_code(site[0], {}) is Author.USER)
                 by_site[next(sites, None)].append(executable)
         except (AttributeError, KeyError):
-            self.limits.add("This JAX version does not list its compiled code, so only the meters count it.")
+            self.limits.add(UNLISTED_CODE.format(self.title))
             return []
         edges: list[Edge] = [(f"compiled at {site}", Compiled(site, found)) for site, found in by_site.items()]
         return [Root(Anchor.GLOBAL, "jax", edges, "jax", emptied_by="jax.clear_caches")]

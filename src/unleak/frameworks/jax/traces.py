@@ -10,6 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from unleak.heap import passive
+from unleak.heap.graph import Search
 
 _BY_VALUE = frozenset(map(id, (int, float, complex, str, bytes, bool, type(None))))
 
@@ -61,9 +62,8 @@ def _parts(function: FunctionType, info: Any, signature: Any, avals: tuple[Any, 
 
 
 def _static_fields(name: str, tree: Any) -> Iterator[Cause]:
-    nodes, fields = [tree], defaultdict(list)
-    for node in nodes:  # grows as it goes
-        nodes += node.children()
+    fields = defaultdict(list)
+    for node in Search([tree], lambda node: node.children()):
         cls, data = node.node_data() or (None, None)
         if cls is None or data is None:
             continue

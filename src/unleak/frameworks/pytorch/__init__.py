@@ -17,7 +17,7 @@ from unleak.frameworks.pytorch.probes import probe
 from unleak.frameworks.pytorch.tensors import Storage, Tensor
 from unleak.frameworks.pytorch.training import PyTorchTrainer
 from unleak.frameworks.pytorch.vocabulary import VOCABULARY
-from unleak.frameworks.reader import Activity, DeviceUse, Reader
+from unleak.frameworks.reader import UNLISTED_CODE, Activity, DeviceUse, Reader
 from unleak.heap.authors import Authors
 from unleak.heap.roots import Root
 from unleak.heap.shape import Shape
@@ -42,7 +42,9 @@ class PyTorch(Reader):
     def _internals(self) -> NodeInternals:
         internals = NodeInternals(self.library)
         if not internals.reads_hooks:
-            self.limits.add("This PyTorch version hides the hooks of graph nodes, so a cycle through one has no name.")
+            self.limits.add(
+                "This PyTorch version hides the hooks of graph nodes, so unleak cannot name a cycle through a hook."
+            )
         return internals
 
     def shape(self, cls: type) -> Shape | None:
@@ -65,7 +67,7 @@ class PyTorch(Reader):
         try:
             return recompiled_roots()
         except AttributeError:
-            self.limits.add("This PyTorch version does not list its compiled code, so only the meters count it.")
+            self.limits.add(UNLISTED_CODE.format(self.title))
             return []
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The code that `torch.compile` has made again because a guard failed."""
+"""The code that `torch.compile` has recompiled because a guard failed."""
 
 import re
 import sys
@@ -10,7 +10,7 @@ from unleak.heap import passive
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import Edge, Opaque, Role
 
-_VERSION_BYTES = 20_000  # the least that one takes. The meters give the rest
+_VERSION_BYTES = 20_000  # a lower bound. The rest of its size comes from the measured growth
 
 
 @dataclass
@@ -41,11 +41,11 @@ class RecompiledShape(Opaque):
         return Finding(
             Severity.LEAK,
             Kind.RECOMPILATION,
-            f"compiles `{code.co_name}` anew {cause}, and `torch.compile` keeps every version. "
+            f"recompiles `{code.co_name}` {cause}, and `torch.compile` keeps every version. "
             f"The guard that fails is `{guard.strip()}`.",
-            "Mark the size that varies with `torch._dynamo.mark_dynamic`, or pad it to a few fixed ones."
+            "Mark the size that varies with `torch._dynamo.mark_dynamic`, or pad to a few fixed sizes."
             if "size mismatch" in guard
-            else "Pass what changes as a tensor, or keep it out of the compiled function.",
+            else "Pass the value that changes as a tensor, or keep it out of the compiled function.",
             Location(code.co_filename, code.co_firstlineno),
             (Link(code.co_name, "compiled function"), Link("<compiled>", "versions")),
             library="torch",

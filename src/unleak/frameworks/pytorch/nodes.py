@@ -27,20 +27,20 @@ _OPERATIONS = {
     Operation.JOIN: re.compile(r"(Cat|Stack)Backward"),
 }
 _ATTRIBUTE_ADVICE = Advice(
-    "puts on `ctx` something that leads back to the Function's own output",
-    "Pass tensors to `ctx.save_for_backward(...)`, which takes an output without making a cycle, "
-    "and build anything else from a detached tensor. `unleak.autograd.Function` releases all of `ctx` at backward.",
+    "stores a value on `ctx` that refers back to the Function's own output",
+    "Pass tensors to `ctx.save_for_backward(...)`, which can save an output without making a cycle, and build any "
+    "other value from a detached tensor. Or derive from `unleak.autograd.Function`, which clears `ctx` after backward.",
     (Edit(Action.WRAP, WORDING.detach), RELEASING_FUNCTION),
 )
 _SAVED_VIEW_ADVICE = Advice(
-    "saves a tensor whose graph leads back to the node that saves it",
+    "saves a tensor for backward, and that tensor's graph refers back to the Function that saved it",
     "Save `{value}.detach()`, or save the output itself and take the view in `backward`.",
     (Edit(Action.WRAP, WORDING.detach),),
 )
 _SAVED_INPUT_ADVICE = Advice(
-    "makes a tensor part of a graph that has saved that same tensor",
+    "links a tensor to a graph that has saved that same tensor for backward",
     "Write the update out of place (`x = x + y`, not `x += y`), or run it under `torch.no_grad()`. "
-    "A pack hook must return a detached tensor.",
+    "If you use `saved_tensors_hooks`, its pack hook must return a detached tensor.",
     (Edit(Action.OUT_OF_PLACE), Edit(Action.UNDER, WORDING.no_grad)),
 )
 

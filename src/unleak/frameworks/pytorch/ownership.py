@@ -16,6 +16,7 @@ from unleak.frameworks.pytorch.nodes import NODE_BYTES, is_node_class
 from unleak.frameworks.pytorch.pins import Pin, pin_deep_graphs
 from unleak.frameworks.pytorch.volatile import gradient, graph_node, saved_tensors
 from unleak.heap import frames, passive
+from unleak.heap.graph import Search
 from unleak.heap.other_threads import is_alone
 from unleak.heap.shape import Role
 
@@ -161,13 +162,13 @@ class GraphOwnership(Ownership):
 
     def _graph_of(self, roots: list[Any]) -> Iterator[object]:
         yield from roots
-        pending = [root.grad_fn if self.role(type(root)) is Role.ARRAY else root.node for root in roots]
-        seen: dict[int, object] = {}
-        while pending:
-            if (node := pending.pop()) is not None and id(node) not in seen:
-                seen[id(node)] = node
-                pending += [child for child, _ in node.next_functions]
-                yield from (node, getattr(node, "variable", None) if type(node).__name__ == "AccumulateGrad" else None)
+        starts = (root.grad_fn if self.role(type(root)) is Role.ARRAY else root.node for root in roots)
+        for node in Search([node for node in starts if node is not None], _next_nodes):
+            yield from (node, getattr(node, "variable", None) if type(node).__name__ == "AccumulateGrad" else None)
+
+
+def _next_nodes(node: Any) -> list[Any]:
+    return [child for child, _ in node.next_functions if child is not None]
 
 
 def _first_argument(call: Any) -> tuple[Any, ...]:

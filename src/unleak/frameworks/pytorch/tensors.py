@@ -14,7 +14,7 @@ from unleak.heap.shape import INTERNAL, STORAGE, Buffer, Edge, Role, Shape, unna
 _TENSOR_BYTES = 260
 _STORAGE_BYTES = 160
 _GRADIENT_ADVICE = Advice(
-    "gives a tensor a `.grad` whose graph leads back to that tensor",
+    "gives a tensor a `.grad` whose graph refers back to that same tensor",
     "Use `torch.autograd.grad(..., create_graph=True)`, which returns the gradient and leaves `.grad` alone, "
     "or set `.grad = None` once you have used it.",
     (Edit(Action.CLEAR, "{}.grad = None", "grad"),),

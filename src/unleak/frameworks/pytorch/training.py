@@ -11,6 +11,7 @@ from unleak.frameworks.pytorch.nodes import SAVED
 from unleak.frameworks.pytorch.vocabulary import VOCABULARY
 from unleak.frameworks.trainer import Trainer, TrainingCall
 from unleak.heap import frames, passive
+from unleak.heap.graph import Search
 from unleak.peak_data import HoldKind, Part, Place
 
 
@@ -81,12 +82,10 @@ class PyTorchTrainer(Trainer):
 
 def _names_under(first: str, outermost: object) -> dict[int, str]:
     """Names for `outermost` and its submodules, by id. Blocks that differ only in their index share a name."""
-    names, pending = {id(outermost): first}, [outermost]
-    for module in pending:  # grows as it goes
+    names = {id(outermost): first}
+    for module in Search([outermost], lambda module: (child for _, child in registry(module, "_modules"))):
         for name, child in registry(module, "_modules"):
-            if id(child) not in names:
-                is_numbered = name.isdigit() and bool(registry(child, "_modules"))
-                own = "[*]" if is_numbered else f"[{name}]" if name.isdigit() else f".{name}"
-                names[id(child)] = names[id(module)] + own
-                pending.append(child)
+            is_numbered = name.isdigit() and bool(registry(child, "_modules"))
+            own = "[*]" if is_numbered else f"[{name}]" if name.isdigit() else f".{name}"
+            names.setdefault(id(child), names[id(module)] + own)
     return names

@@ -17,7 +17,7 @@ WORDING = Wording(
     release="To let backward release `{}`, derive the Function from `unleak.autograd.Function`, "
     "or use `ctx.save_for_backward(...)`.",
     track="{}.requires_grad_()",
-    after_cut=" Then drop any `retain_graph=True`. If it is being optimised, call `.requires_grad_()` on it again.",
+    after_cut=" Then remove any `retain_graph=True`. If you optimise this tensor, call `.requires_grad_()` again.",
     gradient_fix="set the gradients to None between steps, or use `torch.autograd.grad` with `create_graph=True`.",
 )
 VOCABULARY = Vocabulary(
