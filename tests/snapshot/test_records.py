@@ -60,8 +60,8 @@ PROGRAMS = {
         "`loss.item()` and `spread.item()`.",
     ),
     "a namespace with a matrix and a comprehension": (
-        LOOP + "    history.append(types.SimpleNamespace(y=model(batch()), all=[t + 1 for t in (loss, spread)]))",
-        "`model(batch()).detach()` and `(t + 1).item()`.",
+        LOOP + "    history.append(types.SimpleNamespace(y=model(batch()[:2]), all=[t + 1 for t in (loss, spread)]))",
+        "`model(batch()[:2]).detach()` and `(t + 1).item()`.",
     ),
     "a named dict inside": (
         LOOP + "    both = {'loss': loss, 'spread': spread}\n    history.append((both, loss + 1))",
@@ -115,8 +115,7 @@ def test_the_advice_names_every_part_and_its_edit_cures(workspace, source, advic
     leaky = workspace.diagnose(source, prelude=PRELUDE)
     assert leaky.verdict == "leak" and leaky.finding["fix"].endswith(advice), leaky.stderr
     healthy = workspace.diagnose(edited(PRELUDE + source, leaky.finding["edits"][0]), prelude="")
-    keeps_arrays = ".detach()" in advice or ".clone()" in advice
-    assert healthy.verdict == "clean" or (keeps_arrays and healthy.verdict == "growth"), healthy.stderr
+    assert healthy.verdict == "clean", healthy.stderr
 
 
 def test_where_no_change_is_safe_the_members_are_named(workspace):
