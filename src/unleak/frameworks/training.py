@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-from unleak.edits import Action, Edit
 from unleak.frameworks import READERS
 from unleak.frameworks.trainer import AllocationLog, Trainer, TrainingCall
 from unleak.peak_data import HoldKind, Part, Place
@@ -16,14 +15,6 @@ LOGGED_FRAMEWORK, _TRAINER = next((reader, reader.trainer) for reader in READERS
 PLAIN_ARRAYS = next(reader for reader in READERS if reader.is_plain)
 CALLS = _TRAINER.calls
 VOCABULARY = LOGGED_FRAMEWORK.vocabulary
-
-WORDING = VOCABULARY.wording
-KEEP_GRAPH = VOCABULARY.keeping_argument
-DROP_KEEP_GRAPH = Edit(Action.OMIT, subject=KEEP_GRAPH)
-RELEASE_ATTRIBUTE = VOCABULARY.release_attribute
-(RELEASING_FUNCTION,) = WORDING.release_edits
-HARMLESS_TO_GRADIENTS = ("no_grad", "zero_grad", "requires_grad")
-WITHOUT_GRAPH = VOCABULARY.without_graph
 
 
 def _trainer() -> Trainer:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from unleak.edits import Edit
 from unleak.heap.shape import Wording
 
 
@@ -21,4 +20,3 @@ class Vocabulary:
     gradient_use: str = "(?!)"  # a regular expression for source that may read a stored gradient
     without_graph: tuple[str, ...] = ()  # calls that take a value out of its graph
     release_attribute: str = ""  # the advice for an attribute of a graph node that backward does not free
-    release_edit: Edit | None = None  # the edit that follows that advice

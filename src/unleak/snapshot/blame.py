@@ -7,7 +7,6 @@ from dataclasses import replace
 from types import CodeType, CoroutineType, GeneratorType
 
 from unleak.findings import Location
-from unleak.frameworks import BACKWARD_CALLS
 from unleak.heap import frames
 from unleak.heap.authors import Author
 from unleak.heap.python_shapes import CAPTURED
@@ -21,7 +20,7 @@ from unleak.snapshot.candidates import Blame, CandidateLine, Candidates, Clue, b
 from unleak.snapshot.runs import History
 from unleak.snapshot.statements import Into, added_item, first_name, leaves
 
-__all__ = ["BACKWARD_CALLS", "Blame", "Blamer", "name_of"]
+__all__ = ["Blame", "Blamer", "name_of"]
 
 
 class Blamer:

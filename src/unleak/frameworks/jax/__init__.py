@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unleak.edits import Action, Edit
-from unleak.findings import Advice, Finding, Kind, Link, Location, Severity
+from unleak.findings import Advice, Finding, Kind, Link, Location
 from unleak.frameworks.jax.traces import Change, find_cause
 from unleak.frameworks.reader import UNLISTED_CODE, DeviceUse, Reader
 from unleak.heap import passive
@@ -122,7 +122,7 @@ class CompiledShape(Opaque):
         blame = Location(*obj.site) if obj.site else None
         is_static = cause and cause.change is Change.STATIC_ARGUMENT
         advice = Advice(explanation, fix, (Edit(Action.DROP_KEYWORD, "static_arg.*", name),) if is_static else ())
-        return Finding.advised(Severity.LEAK, Kind.RECOMPILATION, advice, blame, tuple(chain), library="jax")
+        return Finding.of(Kind.RECOMPILATION, advice, blame, chain=tuple(chain), library="jax")
 
 
 def _largest_array(obj: object) -> list[Link]:

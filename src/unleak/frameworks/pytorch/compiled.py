@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from types import CodeType
 
-from unleak.findings import Finding, Kind, Link, Location, Severity
+from unleak.findings import Advice, Finding, Kind, Link, Location
 from unleak.heap import passive
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import Edge, Opaque, Role
@@ -38,18 +38,16 @@ class RecompiledShape(Opaque):
         paths = re.findall(r"(?<![\w.])(\w+)((?:\.\w+)*)", guard)
         changed = next((name + rest for name, rest in paths if name in code.co_varnames + code.co_freevars), None)
         cause = f"for each new `{changed}`" if changed else "at every step"
-        return Finding(
-            Severity.LEAK,
-            Kind.RECOMPILATION,
+        advice = Advice(
             f"recompiles `{code.co_name}` {cause}, and `torch.compile` keeps every version. "
             f"The guard that fails is `{guard.strip()}`.",
             "Mark the size that varies with `torch._dynamo.mark_dynamic`, or pad to a few fixed sizes."
             if "size mismatch" in guard
             else "Pass the value that changes as a tensor, or keep it out of the compiled function.",
-            Location(code.co_filename, code.co_firstlineno),
-            (Link(code.co_name, "compiled function"), Link("<compiled>", "versions")),
-            library="torch",
         )
+        chain = Link(code.co_name, "compiled function"), Link("<compiled>", "versions")
+        blame = Location(code.co_filename, code.co_firstlineno)
+        return Finding.of(Kind.RECOMPILATION, advice, blame, chain=chain, library="torch")
 
 
 def recompiled_roots() -> list[Root]:

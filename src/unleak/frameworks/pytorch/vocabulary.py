@@ -33,5 +33,4 @@ VOCABULARY = Vocabulary(
     without_graph=(".item()", ".detach()", ".tolist()"),
     release_attribute="Pass it to `ctx.save_for_backward(...)`, "
     "or derive the Function from `unleak.autograd.Function`.",
-    release_edit=RELEASING_FUNCTION,
 )
