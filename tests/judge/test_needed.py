@@ -159,7 +159,7 @@ def test_figures(workspace, ending, verdict):
         """,
         prelude="",
     )
-    assert (outcome.verdict == "clean") == (verdict == "clean") and outcome.verdict != "inconclusive", outcome.stderr
+    assert outcome.verdict == verdict, outcome.stderr
 
 
 @pytest.mark.parametrize(("kept", "verdict"), [("out", "growth"), ("out.sequences.shape", "clean")])
