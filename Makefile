@@ -16,10 +16,10 @@ demo: $(DEMO)/.ready
 	$(DEMO)/bin/unleak run examples/validation.py; test $$? -eq 3
 
 test: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --dist worksteal
 
 test-quick: $(READY)
-	$(BIN)/pytest -n auto --maxprocesses 4 $(QUICK)
+	$(BIN)/pytest -n auto --dist worksteal $(QUICK)
 
 test-newest:
 	tests/versions.sh newest-python $(VENV)-newest

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from support import packages
+from support import packages, warm
 from support.packages import needs
-from support.warm import WarmStarter
 
 UNLEAK = [sys.executable, "-m", "unleak"]
 
@@ -25,8 +24,7 @@ if LLVM:
     os.environ["DRJIT_LIBLLVM_PATH"] = LLVM
 needs_llvm = needs("libllvm19")
 
-ENVIRONMENT = {k: v for k, v in os.environ.items() if k not in ("PYTHONUNBUFFERED", "FORCE_COLOR")} | {"COLUMNS": "80"}
-_WARM = WarmStarter(ENVIRONMENT)
+ENVIRONMENT = warm.default_environment()
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
 
@@ -57,6 +55,12 @@ HAS_MONITORING = sys.version_info >= (3, 12)
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*packages): skip unless these system packages are installed")
     config.addinivalue_line("markers", "cold: start each program as a new Python, because starting is what is tested")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """One more than the cores, since many tests wait for a program. Each worker keeps gigabytes of warm servers."""
+    return min(len(os.sched_getaffinity(0)) + 1, 5)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -96,7 +100,7 @@ class Workspace:
 
     def __init__(self, folder: Path, is_cold=False):
         self.folder = folder
-        self.is_cold = is_cold or bool(os.environ.get("COLD_STARTS"))
+        self.is_cold = is_cold
         self.environment = dict(ENVIRONMENT)
 
     def write(self, source, name="program.py", prelude=""):
@@ -112,8 +116,8 @@ class Workspace:
 
     def start(self, *command, **options):
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        forked = None if self.is_cold else _WARM.start(command, self.folder, self.environment, options)
-        return forked or subprocess.Popen(command, cwd=self.folder, env=self.environment, text=True, **options)
+        start = subprocess.Popen if self.is_cold else warm.start
+        return start(command, cwd=self.folder, env=self.environment, text=True, **options)
 
     def finish(self, process, stdin=""):
         try:

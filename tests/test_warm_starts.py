@@ -1,7 +1,11 @@
 """Most tests fork their programs from a warm process. Such a program must behave like one that starts cold."""
 
+import os
+
 import pytest
 from conftest import Workspace
+
+pytestmark = pytest.mark.skipif(bool(os.environ.get("COLD_STARTS")), reason="COLD_STARTS is set")
 
 SURROUNDINGS = """
 import pathlib, sys
@@ -22,8 +26,7 @@ print([signal.getsignal(number) for number in signal.Signals], "rich" in sys.mod
 def test_a_forked_program_cannot_tell(tmp_path, command, ending):
     seen = []
     for is_cold in (True, False):
-        workspace = Workspace(tmp_path)
-        workspace.is_cold = is_cold
+        workspace = Workspace(tmp_path, is_cold)
         outcome = workspace.python(*command, workspace.write(SURROUNDINGS + ending), "--flag", stdin="typed\n")
         assert (tmp_path / "was_warm").read_text() == str(not is_cold)
         seen.append((outcome.status, outcome.stdout, outcome.stderr.partition("\nunleak: ")[0]))

@@ -22,4 +22,4 @@ esac
 "$folder/bin/python" -m pip install -q "${pip[@]}" pytest pytest-timeout pytest-xdist -e .
 
 unset PYTHONDONTWRITEBYTECODE
-"$folder/bin/python" -m pytest -n auto --maxprocesses 4 "$@" "${tests[@]}"
+"$folder/bin/python" -m pytest -n auto --dist worksteal "$@" "${tests[@]}"

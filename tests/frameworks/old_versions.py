@@ -1,10 +1,10 @@
 """Leaks in framework versions that the readers do not understand. `make test-old` runs this in its own environment."""
 
-import shutil
 import sys
 
 import pytest
 from conftest import needs_llvm
+from support.packages import needs
 
 WRAP_AD = """
 import drjit as dr, torch
@@ -52,7 +52,7 @@ def test_warp_0_9_0(workspace, tracked):
         assert outcome.finding["bytes_per_step"] == pytest.approx(512 * 512 * 4, rel=0.1)
 
 
-@pytest.mark.skipif(not shutil.which("heaptrack"), reason="needs the system package heaptrack")
+@needs("heaptrack")
 @pytest.mark.parametrize("tracked", [True, False])
 def test_warp_0_9_0_under_heaptrack(workspace, tracked):
     source = FROM_TORCH.format(tracked=tracked).replace("range(30)", "range(500)") + "    time.sleep(0.002)\n"

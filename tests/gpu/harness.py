@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import glob
 import importlib.util
 import json
 import math
@@ -15,6 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
+from support import packages
 
 PROGRAMS = Path(__file__).resolve().parent / "programs"
 SOURCE = PROGRAMS.parents[2] / "src"
@@ -40,8 +40,8 @@ _USES_GPU = {
 
 def environment():
     inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-    if llvm := glob.glob("/usr/lib/*/libLLVM-19.so"):  # Dr.Jit aborts with the older ones that it would find first
-        inherited.setdefault("DRJIT_LIBLLVM_PATH", llvm[0])
+    if llvm := packages.find("libllvm19"):  # Dr.Jit aborts with the older ones that it would find first
+        inherited.setdefault("DRJIT_LIBLLVM_PATH", llvm)
     ours = {
         "PYTHONPATH": os.pathsep.join(filter(None, (str(SOURCE), os.environ.get("PYTHONPATH")))),
         "PYTHONFAULTHANDLER": "1",
@@ -75,12 +75,12 @@ def has_gpu():
 class Run:
     """A process in a group of its own, so that its workers and snapshots can be ended with it."""
 
-    def __init__(self, arguments, folder, variables):
+    def __init__(self, arguments, folder, variables, popen):
         folder.mkdir()
         self._folder = folder
         self.name = folder.name
         with open(folder / "stdout", "w") as stdout, open(folder / "stderr", "w") as stderr:
-            self.process = subprocess.Popen(
+            self.process = popen(
                 [sys.executable, *arguments],
                 cwd=folder,
                 env=environment() | variables,
@@ -129,6 +129,7 @@ class Bench:
         self.on_gpu = device == "cuda"
         self.reported_device = "cuda:0" if self.on_gpu else "cpu"
         self.variables = {}
+        self.popen = subprocess.Popen
         self._folder = folder
         self._runs = []
 
@@ -138,14 +139,14 @@ class Bench:
                 pytest.skip(f"{name} is not installed")
             if self.on_gpu and (error := _error_of(_USES_GPU[name])):
                 pytest.skip(f"{name} cannot use the GPU ({error})")
-            if name == "drjit" and not self.on_gpu and "DRJIT_LIBLLVM_PATH" not in environment():
-                pytest.skip("needs the system package libllvm19")
+            if name == "drjit" and not self.on_gpu:
+                packages.require("libllvm19")
 
     def start(self, name, program, *arguments, watched, subcommand="run"):
         _seconds_for(self.device)
         launcher = ["-m", "unleak", subcommand, "--json", "report.json"] if watched else []
         command = [*launcher, str(PROGRAMS / program), self.device, *map(str, arguments)]
-        self._runs.append(Run(command, self._folder / name, self.variables))
+        self._runs.append(Run(command, self._folder / name, self.variables, self.popen))
         return self._runs[-1]
 
     def wait(self, *runs, meanwhile=lambda: None):

@@ -1,6 +1,5 @@
 """`unleak run -- COMMAND`: shells, launchers and servers, and the folder that machines share."""
 
-import contextlib
 import json
 import os
 import signal
@@ -10,6 +9,7 @@ import sys
 import time
 import urllib.request
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -26,14 +26,22 @@ def train():
 """
 TWINS = pytest.mark.parametrize(("stored", "verdict"), [("bytes(100_000)", "growth"), ("step", "clean")])
 GRAPH_TWINS = pytest.mark.parametrize(("cure", "verdict"), [("", "leak"), (".item()", "clean")])
+# Only rank 1 keeps its result. Ranks that a launcher starts import PyTorch cold, so most tests do without it.
 RANKS = """
     import os
-    rank, losses = int(os.environ["RANK"]), []
+    rank, kept = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]), []
     for step in range(30):
-        loss = model(batch()).sum()
-        losses.append(loss{cure} if rank == 1 else loss.item())
+        result = {result}
+        kept.append({stored} if rank == 1 else step)
+        sum(range(20_000))
     print("rank", rank)
 """
+
+
+def ranks(workspace, verdict, with_torch):
+    result = "model(batch()).sum()" if with_torch else "bytes(100_000)"
+    source = RANKS.format(result=result, stored="step" if verdict == "clean" else "result")
+    return workspace.write(source, prelude=TORCH * with_torch)
 
 
 @pytest.fixture(autouse=True)
@@ -46,9 +54,19 @@ def executable(workspace, name, source):
     return f"./{name}"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+@pytest.fixture
+def port():
+    """It stays bound, so that the system gives it to no other test. A server can still listen on it."""
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        yield reservation.getsockname()[1]
+
+
+def wait_until(condition):
+    """pytest's time limit ends a wait that is in vain."""
+    while not condition():
+        time.sleep(0.05)
 
 
 def assert_found(outcome, verdict, source="kept.append"):
@@ -146,15 +164,17 @@ def test_a_process_that_grows_unseen_is_not_clean(workspace):
     assert (outcome.verdict, outcome.finding["kind"]) == ("growth", "child-growth"), outcome.stderr
 
 
-@GRAPH_TWINS
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
-def test_launchers(workspace, launcher, cure, verdict):
+@pytest.mark.parametrize(
+    ("launcher", "verdict"),
+    [("torchrun", "leak"), ("torchrun", "clean"), ("accelerate", "growth"), ("accelerate", "clean")],
+)
+def test_launchers(workspace, port, launcher, verdict):
     options = {
-        "torchrun": ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"],
-        "accelerate": ["launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={free_port()}"],
+        "torchrun": ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"],
+        "accelerate": ["launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={port}"],
     }
-    outcome = workspace.run("--", launcher, *options[launcher], workspace.write(RANKS.format(cure=cure), prelude=TORCH))
-    assert_found(outcome, verdict, "losses.append")
+    outcome = workspace.run("--", launcher, *options[launcher], ranks(workspace, verdict, launcher == "torchrun"))
+    assert_found(outcome, verdict)
     assert outcome.stdout.count("rank") == 2
     assert verdict == "clean" or "In rank 1, but not in rank 0." in outcome.stderr
 
@@ -198,22 +218,22 @@ def test_a_hydra_sweep(workspace, cure, verdict):
     assert_found(workspace.run("--", "python", workspace.write(source, prelude=TORCH), *sweep), verdict)
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def requests(port, paths, clients=4):
     """Returns once each has been answered."""
-    from concurrent.futures import ThreadPoolExecutor
-
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    for _ in range(1_200):
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            break
-        time.sleep(0.1)
+    wait_until(lambda: is_listening(port))
     with ThreadPoolExecutor(clients) as pool:
         list(pool.map(lambda path: opener.open(f"http://127.0.0.1:{port}/{path}").read(), paths))
 
 
 @GRAPH_TWINS
 @pytest.mark.parametrize(("define", "ending"), [("async def", signal.SIGINT), ("def", signal.SIGTERM)])
-def test_a_fastapi_route(workspace, define, ending, cure, verdict):
+def test_a_fastapi_route(workspace, port, define, ending, cure, verdict):
     source = f"""
         from fastapi import FastAPI
         api, kept = FastAPI(), []
@@ -227,7 +247,6 @@ def test_a_fastapi_route(workspace, define, ending, cure, verdict):
             return "ok"
     """
     workspace.write(source, "app.py", TORCH)
-    port = free_port()
     process = workspace.start_run("--", "uvicorn", "app:api", f"--port={port}", "--no-access-log")
     requests(port, ["predict", "predict", "predict", "health"] * 50)
     process.send_signal(ending)
@@ -239,8 +258,7 @@ def test_a_fastapi_route(workspace, define, ending, cure, verdict):
 
 
 @TWINS
-def test_a_server_with_a_thread_for_each_request(workspace, stored, verdict):
-    port = free_port()
+def test_a_server_with_a_thread_for_each_request(workspace, port, stored, verdict):
     source = f"""
         import http.server
         kept, step = [], 0
@@ -271,89 +289,75 @@ def merged(workspace):
     return outcome.status, " ".join(outcome.stdout.split())
 
 
-@GRAPH_TWINS
-@pytest.mark.parametrize("engine", ["torchrun", "slurm"])
-def test_two_machines_share_a_folder(workspace, engine, cure, verdict):
-    program, port, nodes = (
-        workspace.write(RANKS.format(cure=cure).replace('"RANK"', "RANK"), prelude=TORCH),
-        free_port(),
-        [],
-    )
-    workspace.write(
-        (workspace.folder / program).read_text().replace("RANK", repr("SLURM_PROCID" if engine == "slurm" else "RANK"))
-    )
+@pytest.mark.parametrize(
+    ("engine", "verdict"), [("torchrun", "growth"), ("torchrun", "clean"), ("slurm", "leak"), ("slurm", "clean")]
+)
+def test_two_machines_share_a_folder(workspace, port, engine, verdict):
+    program, nodes = ranks(workspace, verdict, with_torch=engine == "slurm"), []
     for node in range(2):
-        command = [
-            "--",
-            "torchrun",
-            "--nnodes=2",
-            f"--node-rank={node}",
-            "--master-addr=127.0.0.1",
-            f"--master-port={port}",
-        ]
+        launcher = f"-- torchrun --nnodes=2 --node-rank={node} --master-addr=127.0.0.1 --master-port={port}".split()
         if engine == "slurm":
             workspace.environment |= {"SLURM_PROCID": str(node), "SLURM_STEP_NUM_TASKS": "2"}
-        nodes.append(workspace.start(*UNLEAK, "run", "--folder", "shared", *command * (engine != "slurm"), program))
+            launcher = []
+        nodes.append(workspace.start(*UNLEAK, "run", "--folder", "shared", *launcher, program))
     assert [workspace.finish(node).stdout for node in nodes] == ["rank 0\n", "rank 1\n"]
     status, text = merged(workspace)
     assert status == 3 * (verdict == "leak") and "still running" not in text
-    assert ("In rank 1, but not in rank 0." if verdict == "leak" else "Clean: rank 0-1") in text
+    assert ("Clean: rank 0-1" if verdict == "clean" else "In rank 1, but not in rank 0.") in text
 
 
-def wait_for(workspace, words):
-    for _ in range(200):
-        if words in (found := merged(workspace))[1]:
-            return found
-        time.sleep(0.3)
-    pytest.fail(found[1])
+def shared_verdicts(workspace):
+    return [json.loads(path.read_text())["verdict"] for path in workspace.folder.glob("shared/*.json")]
 
 
 def test_the_folder_can_be_read_while_the_job_runs_and_after_it_was_killed(workspace):
-    source = "import time\nkept = []\nfor step in range(100):\n    kept.append(model(batch()))\ntime.sleep(200)"
+    source = "kept = []\nfor step in range(100):\n    kept.append(model(batch()))\ninput()"
     process = workspace.start(*UNLEAK, "run", "--folder", "shared", workspace.write(source, prelude=TORCH))
-    wait_for(workspace, "LEAK")
+    wait_until(lambda: shared_verdicts(workspace) == ["leak"])
+    assert "LEAK" in merged(workspace)[1]
     process.kill()
     workspace.finish(process)
     status, text = merged(workspace)
     assert status == 3 and "kept.append" in text and "still running" in text
 
 
+# Ray takes long to start, so one cluster runs both twins. Its own environment gives the healthy task its own process.
 RAY = """
     import os, ray, sys, time
-    environment = {{"worker_process_setup_hook": "unleak.watch_process", "env_vars": {{"UNLEAK_FOLDER": os.path.abspath("shared")}}}}
-    ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=10**8, runtime_env=environment)
+    environment = {"worker_process_setup_hook": "unleak.watch_process", "env_vars": {"UNLEAK_FOLDER": os.path.abspath("shared")}}
+    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=10**8, runtime_env=environment)
     @ray.remote(num_cpus=0)
     class Counter:
         def __init__(self):
             self.kept = []
-        def count(self, step):
-            self.kept.append({stored})
+        def count(self, step, grows):
+            self.kept.append(bytes(100_000) if grows else step)
     @ray.remote
-    def task(step):
+    def task(step, grows):
         import store
-        store.kept.append({stored})
-    counter = Counter.remote()
+        store.kept.append(bytes(100_000) if grows else step)
+    twin = task.options(runtime_env={"env_vars": {"TWIN": "1"}})
+    calls = [(Counter.remote(), task, True), (Counter.remote(), twin, False)]
     for step in range(80):
-        ray.get([counter.count.remote(step), task.remote(step)])
+        ray.get([call.remote(step, grows) for counter, function, grows in calls for call in (counter.count, function)])
         time.sleep(0.02)
     print("done", flush=True)
     sys.stdin.read()
 """
 
 
-@TWINS
-def test_rays_tasks_and_actors(workspace, stored, verdict):
+def test_rays_tasks_and_actors(workspace):
     # Ray stays on the loopback address. Without this file it would ask the clouds' metadata servers where it runs.
     workspace.write("{}", "ray_bootstrap_config.yaml")
     workspace.environment["HOME"] = str(workspace.folder)
     workspace.environment |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     workspace.write("kept = []", "store.py")
-    process = workspace.start(sys.executable, workspace.write(RAY.format(stored=stored)), stderr=subprocess.DEVNULL)
+    process = workspace.start(sys.executable, workspace.write(RAY), stderr=subprocess.DEVNULL)
     try:
         assert "done\n" in iter(process.stdout.readline, "")
-        for words in ("self.kept.append", "store.kept.append") if verdict == "growth" else ["unleak: clean"]:
-            wait_for(workspace, words)
+        wait_until(lambda: all(shared_verdicts(workspace).count(verdict) >= 2 for verdict in ("growth", "clean")))
+        text = merged(workspace)[1]
     finally:
         workspace.finish(process)
-    reports = [json.loads(path.read_text()) for path in workspace.folder.glob("shared/*.json")]
-    assert [report["verdict"] for report in reports].count(verdict) == 2
+    assert "self.kept.append" in text and "store.kept.append" in text
+    assert [shared_verdicts(workspace).count(verdict) for verdict in ("growth", "clean")] == [2, 2]

@@ -216,29 +216,35 @@ def test_tasks_that_wait_behind_a_slow_one_are_no_hooks(workspace):
     assert outcome.status == 0, outcome.stderr
 
 
-@pytest.mark.parametrize("store", ["list", "np.array"])
-def test_a_worker_that_copies_its_parents_list_is_told_so(workspace, store):
-    source = f"""
-        import multiprocessing, numpy as np, psutil, time
+def test_a_worker_that_copies_its_parents_list_is_told_so_and_one_that_reads_an_array_is_not(workspace):
+    """The worker with the array goes first. So when the other has its note, unleak has looked at both."""
+    source = """
+        import multiprocessing, numpy as np, pathlib, psutil, time
         class Texts(torch.utils.data.Dataset):
-            def __init__(self):
+            def __init__(self, store):
                 self.unused = list(map(str, range(900_000)))
-                self.texts = {store}(list(map(b"%0100d".__mod__, range(600_000))))
+                self.texts = store(list(map(b"%0100d".__mod__, range(600_000))))
             def __len__(self): return 100
             def __getitem__(self, index):
-                time.sleep(0.02)
                 return sum(map(len, self.texts[index * 6_000 : (index + 1) * 6_000 : 10]))
-        options = dict(num_workers=1, multiprocessing_context="fork", persistent_workers=True)
-        for x in (loader := torch.utils.data.DataLoader(Texts(), 4, **options)):
-            model(batch())
+        def read(store):
+            options = dict(num_workers=1, multiprocessing_context="fork", persistent_workers=True)
+            for x in (loader := torch.utils.data.DataLoader(Texts(store), 4, **options)):
+                model(batch())
+            return loader
+        def has_note():
+            return "copied-pages" in "".join(map(pathlib.Path.read_text, pathlib.Path("shared").glob("*.json")))
+        healthy = read(np.array)
         while psutil.Process(multiprocessing.active_children()[0].pid).children():  # its snapshots
-            time.sleep(2)
-        time.sleep(2)
+            time.sleep(0.5)
+        copying = read(list)
+        while not has_note():
+            time.sleep(0.5)
     """
-    outcome = workspace.diagnose(source)
+    outcome = workspace.diagnose(source, "--folder", "shared")
     notes = [(finding["kind"], finding["chain"][0]["via"][-6:]) for finding in outcome.report["findings"]]
-    assert (outcome.verdict, notes) == ("clean", [("copied-pages", ".texts")] * (store == "list")), outcome.stderr
-    assert store != "list" or "copying, and not a leak" in " ".join(outcome.stderr.split())
+    assert (outcome.verdict, notes) == ("clean", [("copied-pages", ".texts")]), outcome.stderr
+    assert "copying, and not a leak" in " ".join(outcome.stderr.split())
 
 
 def test_a_batch_that_fills_is_no_growth(workspace):

@@ -7,67 +7,66 @@ another executable, options for the interpreter, or a variable that Python or a 
 import ast
 import contextlib
 import ctypes
+import functools
 import os
 import pickle
 import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 from support import warm_server
 
-# Dr.Jit is not among them: it starts threads when imported, which a fork would lose, and it loads quickly.
-_PRELOADED = ("numpy", "torch", "torchdiffeq", "pytorch_lightning", "jax", "warp")
-_IMPLIED = {
-    "torch": ["numpy"],
-    "torchdiffeq": ["numpy", "torch"],
-    "pytorch_lightning": ["numpy", "torch", "torch._dynamo"],
-    "jax": ["numpy"],
+# For each import of a program's, what is loaded in advance. Each combination costs a server, so there are few.
+# Dr.Jit itself must never be: it starts threads when it is imported, and a fork would lose them.
+_PRELOADS = {
+    "numpy": ["numpy"],
     "warp": ["numpy"],
     "drjit": ["numpy"],
     "mitsuba": ["numpy"],
-    "unleak.ode": ["numpy", "torch", "torchdiffeq"],
+    "jax": ["numpy", "jax"],
+    "torch": ["numpy", "torch"],
+    "accelerate": ["numpy", "torch"],
     "unleak.autograd": ["numpy", "torch"],
+    "torchdiffeq": ["numpy", "torch", "torchdiffeq"],
+    "unleak.ode": ["numpy", "torch", "torchdiffeq"],
+    "pytorch_lightning": ["numpy", "torch", "torch._dynamo"],
 }
-_IMPORTS_DYNAMO = re.compile(r"\boptim\b|torch\.compile|_dynamo|\bcheckpoint\(")  # which takes as long as torch itself
-_CHANGES_IMPORTS = re.compile(r"environ|sys\.modules|meta_path")
+_IMPORTS_DYNAMO = re.compile(r"\boptim\b|torch\.compile|_dynamo|\bcheckpoint\(|DataParallel")  # as slow as torch
+_CHANGES_IMPORTS = re.compile(r"environ|meta_path|sys\.modules(?!\[\S+\] = None)")
+_FORBIDS_IMPORT = re.compile(r"sys\.modules\[.(\w+).\] = None")
 # These are read only after the imports, so they may differ from the server's.
-_LATE_VARIABLES = re.compile(r"PYTEST_|UNLEAK_|TEST_|(PYTHONPATH|PATH|COLUMNS|GITHUB_ACTIONS|GLOO_SOCKET_IFNAME)$")
-_OPTIONS = {"stdin", "stdout", "stderr", "start_new_session"}
+_LATE_VARIABLES = re.compile(
+    r"PYTEST_|UNLEAK_|TEST_|SLURM_|(PYTHONPATH|PATH|COLUMNS|GITHUB_ACTIONS|GLOO_SOCKET_IFNAME)$"
+)
+_OPTIONS = {"stdin", "stdout", "stderr", "start_new_session", "text"}
 _SET_SUBREAPER = 36  # for `prctl`
 
 
-class WarmStarter:
-    """Keeps one server for each set of imports. A server ends when this process does."""
+def start(command, cwd, env, **options):
+    """Like `subprocess.Popen`."""
+    command, folder = list(map(os.fspath, command)), Path(cwd)
+    preloads = _preloads(command, folder, env) if _can_fork(command, folder, env, options) else None
+    if preloads is None or not (server := _server(preloads)[0]):
+        return subprocess.Popen(command, cwd=cwd, env=env, **options)
+    return _Forked(server, command, cwd=cwd, env=env, **options)
 
-    def __init__(self, environment):
-        self._environment = environment
-        self._servers = {}
 
-    def start(self, command, folder, environment, options):
-        """None if the command has to start cold."""
-        executable, *arguments = map(os.fspath, command)
-        changed = {name for name, _ in environment.items() ^ self._environment.items()}
-        if executable != sys.executable or not warm_server.is_plain(arguments) or not options.keys() <= _OPTIONS:
-            return None
-        if not all(map(_LATE_VARIABLES.match, changed)) or _replaces_a_module(folder):
-            return None
-        if arguments[:2] == ["-m", "unleak"] and (arguments[2:3] == ["native"] or _names_command(arguments[2:])):
-            return None
-        if not (preloads := _preloads(arguments, folder)) or not (server := self._server(preloads)):
-            return None
-        return _Forked(server, [executable, *arguments], cwd=folder, env=environment, text=True, **options)
+@functools.cache
+def default_environment():
+    return {k: v for k, v in os.environ.items() if k not in ("PYTHONUNBUFFERED", "FORCE_COLOR")} | {"COLUMNS": "80"}
 
-    def _server(self, preloads):
-        """None if it cannot start, as where a framework is not installed."""
-        if preloads not in self._servers:
-            ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            with theirs:
-                command = [sys.executable, warm_server.__file__, str(theirs.fileno()), *preloads]
-                streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)  # and so not seekable
-                process = subprocess.Popen(command, env=self._environment, pass_fds=[theirs.fileno()], **streams)
-            self._servers[preloads] = ours if ours.recv(64) else None, process
-        return self._servers[preloads][0]
+
+@functools.cache
+def _server(preloads):
+    """Its socket, or None if it cannot start, and its process. It ends when this process does."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with theirs:
+        command = [sys.executable, warm_server.__file__, str(theirs.fileno()), *preloads]
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)  # and so not seekable
+        process = subprocess.Popen(command, env=default_environment(), pass_fds=[theirs.fileno()], **streams)
+    return ours if ours.recv(64) else None, process
 
 
 class _Forked(subprocess.Popen):
@@ -96,32 +95,55 @@ def _adopting_orphans():
         prctl(_SET_SUBREAPER, ctypes.c_ulong(0))
 
 
-def _names_command(arguments):
-    return "--" in arguments[:-1] and arguments[arguments.index("--") + 1] != sys.executable
+def _can_fork(command, folder, environment, options):
+    changed = {name for name, _ in environment.items() ^ default_environment().items()}
+    added = environment.get("PYTHONPATH", "").split(os.pathsep) if "PYTHONPATH" in changed else []
+    files = [*folder.glob("*/*"), *(file for place in (".", *added) for file in (folder / place).glob("*"))]
+    names = {file.stem for file in files if file.suffix in ("", ".py")}  # each could hide a module that is loaded
+    return (
+        not os.environ.get("COLD_STARTS")
+        and command[0] == sys.executable
+        and warm_server.as_python(command, environment)
+        and options.keys() <= _OPTIONS
+        and all(map(_LATE_VARIABLES.match, changed))
+        and names.isdisjoint({*sys.stdlib_module_names, *_PRELOADS, "sitecustomize", "unleak"})
+    )
 
 
-def _replaces_a_module(folder):
-    names = {path.stem for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.suffix in ("", ".py")}
-    return not names.isdisjoint({*sys.stdlib_module_names, *_PRELOADED, "sitecustomize", "unleak"})
+def _preloads(command, folder, environment):
+    """None to start cold. With no preloads, only the supervisor is forked, and it starts the program as usual."""
+    if command[1:3] != ["-m", "unleak"]:
+        return _slow_imports(command[1:], folder) or None
+    if not {"run", "peak", "fix", "report"}.intersection(command[3:4]):
+        return None
+    if "--" not in command[:-1]:
+        return _slow_imports(command[3:], folder)
+    python = warm_server.as_python(command[command.index("--") + 1 :], environment)
+    return _slow_imports(python[1:], folder) if python else ()
 
 
-def _preloads(arguments, folder):
-    """The slow imports that the program would make in any case."""
+def _slow_imports(arguments, folder):
+    """Those that the program would make in any case. An argument may name a script, or a module as in `app:api`."""
     if arguments[0] == "-c":
         sources = [arguments[1]]
+    elif arguments[:2] == ["-m", "torch.distributed.run"]:
+        sources = ["import torch"]
     else:
-        scripts = (folder / argument for argument in arguments if argument.endswith(".py"))
-        sources = [script.read_text(errors="replace") for script in scripts if script.is_file()][-1:]
+        named = [argument.partition(":")[0] for argument in arguments if re.search(r"\.py$|:\w+$|/bin/", argument)]
+        sources = _read(folder / f"{name}{suffix}" for name in named for suffix in ("", ".py"))
     names = set()
     for source in sources:  # it grows by the program's own modules
         for name in set(_first_imports(source)) - names:
             names |= {name, name.partition(".")[0]}
-            modules = (folder / place / f"{name.replace('.', '/')}.py" for place in (".", "site-packages"))
-            sources += [module.read_text(errors="replace") for module in modules if module.is_file()]
-    found = names.intersection(_PRELOADED).union(*(_IMPLIED.get(name, ()) for name in names))
-    if "torch" in found and any(map(_IMPORTS_DYNAMO.search, sources)):
-        found.add("torch._dynamo")
-    return tuple(sorted(found))
+            sources += _read(folder / place / f"{name.replace('.', '/')}.py" for place in (".", "site-packages"))
+    found, text = {module for name in names for module in _PRELOADS.get(name, ())}, "\n".join(sources)
+    if "torch" in found:
+        found = found - {"jax"} | ({"torch._dynamo"} if _IMPORTS_DYNAMO.search(text) else set())
+    return tuple(sorted(found)) if found.isdisjoint(_FORBIDS_IMPORT.findall(text)) else ()
+
+
+def _read(paths):
+    return [path.read_text(errors="replace") for path in paths if os.path.isfile(path)]
 
 
 def _first_imports(source):

@@ -15,6 +15,7 @@ import importlib
 import os
 import pickle
 import runpy
+import shutil
 import signal
 import site
 import socket
@@ -76,16 +77,19 @@ class Server:
 
     def become_supervisor(self, arguments):
         """The supervisor must not find the frameworks loaded, nor spend time on them in collections or at its exit."""
-        gc.disable()
         for name in [name for name in sys.modules if name.partition(".")[0] in self.frameworks]:
             del sys.modules[name]
         sys.path[:] = dict.fromkeys([os.getcwd(), *_python_path(), *self.path])
         sys.orig_argv, sys.argv = [sys.executable, *arguments], arguments[1:]
-        os.execvpe = self._exec
+        if self.frameworks:
+            gc.disable()
+            os.execvpe = self._exec
         try:
             importlib.import_module("unleak.__main__").main()
         except SystemExit as error:
             status = _exit_status(error)
+        if not self.frameworks:
+            ctypes.pythonapi.Py_Exit(status)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError):
                 stream.flush()
@@ -93,7 +97,7 @@ class Server:
 
     def _exec(self, executable, command, environment):
         """In the process that the supervisor has forked and prepared for the program."""
-        if executable != sys.executable or not is_plain(command[1:]):
+        if not (python := as_python([executable, *command[1:]], environment)):
             _real_exec(executable, command, environment)
         os.execvpe = _real_exec
         gc.collect(1)  # now, or the supervisor's garbage would close descriptors that have become the program's
@@ -109,8 +113,9 @@ class Server:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_IGN)
-        _set_command(command, environment)
-        self.become_program(command[1:])
+        _set_command(python, environment)
+        sys.executable = python[0]
+        self.become_program(python[1:])
 
     def become_program(self, arguments):
         _kept.append(dict(sys.modules))
@@ -136,9 +141,17 @@ class Server:
         gc.freeze()
 
 
-def is_plain(arguments):
-    """Whether Python is given a script, a module or a line of code, and no options."""
-    return bool(arguments) and (arguments[0] in ("-m", "-c") or arguments[0].endswith(".py"))
+def as_python(command, environment):
+    """The command as this environment's Python would get it, or None unless that is a program with no options."""
+    path, arguments = shutil.which(command[0], path=environment.get("PATH")) or "", command[1:]
+    if os.path.dirname(path) != os.path.dirname(sys.executable):
+        return None
+    if os.path.basename(path).startswith("python"):
+        is_plain = arguments and (arguments[0] in ("-m", "-c") or arguments[0].endswith(".py"))
+        return [path, *arguments] if is_plain else None
+    with open(path, "rb") as console_script:
+        python = os.fsdecode(console_script.readline(200)).strip().removeprefix("#!")
+    return [python, path, *arguments] if os.path.dirname(python) == os.path.dirname(path) else None
 
 
 def _run_program(arguments):
