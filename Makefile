@@ -3,11 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 DEMO := $(VENV)-demo
-# All that starts no program, and then one whole run of each way in.
-QUICK := $(addprefix tests/judge/test_,replay.py shapes.py children.py coverage.py merging.py) tests/heap tests/journal tests/report tests/test_layout.py tests/test_series.py \
-	$(addprefix tests/agent/test_,hooks.py pacer.py windows.py) tests/snapshot/test_blame.py \
-	tests/supervisor/test_backlog.py tests/native/test_analysis.py tests/bridge/test_types.py \
-	tests/fix/test_rewriting.py tests/test_docs.py
+# The tests that start few programs or none.
+QUICK := $(addprefix tests/judge/test_,replay.py shapes.py children.py coverage.py merging.py) tests/heap tests/journal tests/report \
+	tests/test_layout.py tests/test_series.py $(addprefix tests/agent/test_,hooks.py pacer.py windows.py) tests/snapshot/test_blame.py \
+	tests/supervisor/test_backlog.py tests/native/test_analysis.py tests/bridge/test_types.py tests/fix/test_rewriting.py tests/test_docs.py
 
 .PHONY: demo test test-quick test-newest test-gpu test-old lint benchmark
 

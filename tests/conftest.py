@@ -18,6 +18,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 os.environ.pop("GITHUB_ACTIONS", None)  # or the leaks of the tests would be annotated
 
+# OpenMP's idle threads would otherwise spin, and take the cores from the other tests.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 # Dr.Jit aborts the process with LLVM 15 or 16, which it would find first.
 LLVM = os.environ.get("DRJIT_LIBLLVM_PATH") or packages.find("libllvm19")
 if LLVM:

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,12 @@ def test_every_link_leads_somewhere():
     for page in (*DOCS.parent.glob("*.md"), *DOCS.rglob("*.md")):
         for target in re.findall(r"\]\(([^):#]+)[#)]", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_quick_tests_of_the_makefile_exist():
+    command = subprocess.check_output(["make", "-n", "test-quick"], cwd=DOCS.parent, text=True)
+    paths = [word for word in command.split() if word.startswith("tests/")]
+    assert paths and [path for path in paths if not (DOCS.parent / path).exists()] == []
 
 
 def test_the_api_page_has_every_public_name_with_its_signature():

@@ -244,7 +244,7 @@ def test_a_worker_that_copies_its_parents_list_is_told_so_and_one_that_reads_an_
     outcome = workspace.diagnose(source, "--folder", "shared")
     notes = [(finding["kind"], finding["chain"][0]["via"][-6:]) for finding in outcome.report["findings"]]
     assert (outcome.verdict, notes) == ("clean", [("copied-pages", ".texts")]), outcome.stderr
-    assert "copying, and not a leak" in " ".join(outcome.stderr.split())
+    assert "but nothing leaks" in " ".join(outcome.stderr.split())
 
 
 def test_a_batch_that_fills_is_no_growth(workspace):
