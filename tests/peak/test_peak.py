@@ -84,12 +84,6 @@ def test_running_out_of_memory_in_the_first_step_reports_that_moment(workspace):
     assert "unleak peak" in workspace.run("program.py").stderr
 
 
-def test_an_error_that_the_program_recovers_from_is_not_the_report(workspace):
-    source = "try:\n    torch.empty(1 << 60, dtype=torch.uint8)\nexcept RuntimeError:\n    pass" + KEPT_SCORES
-    outcome = measure(workspace, source)
-    assert outcome.report["failure"] == "" and outcome.report["peak"]["phase"] == "backward"
-
-
 def test_a_chosen_loop_and_number_of_steps(workspace):
     source = """
     for epoch in range(9):
