@@ -171,3 +171,14 @@ def test_where_a_library_stores_the_call_with_the_best_evidence_is_blamed(tmp_pa
     blamer, heap, namespace = record(tmp_path, source)
     blame = blame_for(blamer, heap, namespace["log"].rows)
     assert blame.location.source.endswith("# blamed") and not blame.direct
+
+
+# In order of preference: a method of the object, a call that is given it, and a method of its owner.
+USES = ["log.rows.count(0)", "library.look_at(log.rows)", "log.count()"]
+
+
+@pytest.mark.parametrize("first", range(len(USES)))
+def test_the_closest_use_of_an_object_is_blamed(tmp_path, first):
+    body = "".join(f"    {use}\n" for use in USES[first:])
+    blamer, heap, namespace = record(tmp_path, f"log = library.Log()\nfor step in range(5):\n{body}")
+    assert blamer.for_use(heap.route(namespace["log"].rows)).location.source == USES[first]
