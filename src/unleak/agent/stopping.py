@@ -151,5 +151,9 @@ def _may_be_within_a_step(loop: TracedLoop) -> bool:
 
 
 def _is_main_waiting() -> bool:
-    top = frames.other_tops().get(threading.main_thread().ident or 0)
-    return top is None or top.f_globals.get("__name__") in WAITING_MODULES
+    """Whether the main thread is idle. A snapshot uses sockets and locks too, and may be in the middle of a save."""
+    if (top := frames.other_tops().get(threading.main_thread().ident or 0)) is None:
+        return True
+    modules = [name if type(name := frame.f_globals.get("__name__")) is str else "" for frame in frames.stack(top)]
+    caller = next((module for module in modules if module not in WAITING_MODULES), "")
+    return modules[0] in WAITING_MODULES and not caller.startswith("unleak.")
