@@ -25,7 +25,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 LLVM = os.environ.get("DRJIT_LIBLLVM_PATH") or packages.find("libllvm19")
 if LLVM:
     os.environ["DRJIT_LIBLLVM_PATH"] = LLVM
-needs_llvm = needs("libllvm19")
+needs_llvm = needs("libllvm19", "libatomic1")
 
 ENVIRONMENT = warm.default_environment()
 
@@ -64,6 +64,16 @@ def pytest_configure(config):
 def pytest_xdist_auto_num_workers(config):
     """One more than the cores, since many tests wait for a program. Each worker keeps gigabytes of warm servers."""
     return min(len(os.sched_getaffinity(0)) + 1, 5)
+
+
+class BridgeModule(pytest.Module):
+    def collect(self):
+        packages.require("libatomic1")  # or the module's `import drjit` would fail, before any mark could be read
+        return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return BridgeModule.from_parent(parent, path=module_path) if module_path.parent.name == "bridge" else None
 
 
 @pytest.hookimpl(tryfirst=True)

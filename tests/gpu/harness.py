@@ -140,7 +140,7 @@ class Bench:
             if self.on_gpu and (error := _error_of(_USES_GPU[name])):
                 pytest.skip(f"{name} cannot use the GPU ({error})")
             if name == "drjit" and not self.on_gpu:
-                packages.require("libllvm19")
+                packages.require("libllvm19", "libatomic1")
 
     def start(self, name, program, *arguments, watched, subcommand="run"):
         _seconds_for(self.device)
