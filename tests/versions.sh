@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 which=$1 folder=$(realpath -m "$2")  # micromamba takes a path without a slash for a name
 shift 2
 
-core=(tests/{agent,attach/test_harmless.py,judge/test_replay.py,heap,journal,peak/test_peak.py,process/test_fork.py,proof,test_layout.py,test_series.py} tests/api/test_{questions,steps}.py tests/snapshot/test_pythons_holders.py)
+core=(tests/{agent,attach/test_harmless.py,judge/test_replay.py,heap,journal,peak/test_peak.py,process/test_fork.py,proof,test_layout.py,test_series.py,test_warm_starts.py} tests/api/test_{questions,steps}.py tests/snapshot/test_pythons_holders.py)
 all=("${core[@]}" tests/{judge/test_needed.py,collector,ode,snapshot,supervisor,api/test_exhaustion.py} tests/test_{autograd,pytest_plugin}.py)
 with_torch=(debugpy hypothesis numpy pytest-cov pytorch-lightning torchdiffeq)
 for_all=("${with_torch[@]}" accelerate fastapi gymnasium hydra-core joblib libcst matplotlib ray transformers uvicorn)
