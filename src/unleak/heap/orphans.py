@@ -1,11 +1,12 @@
 """Sorts out the objects that the program's roots do not reach: cycles, and what something else holds."""
 
 import gc
+from collections import deque
 from collections.abc import Iterable
-from types import FrameType, MethodType
+from types import CellType, FrameType, MethodType
 
 from unleak.heap.authors import Author
-from unleak.heap.graph import Graph, cyclic_components, reachable, strong_components
+from unleak.heap.graph import Graph, Search, cyclic_components, reachable, strong_components
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import ITEM, Opaque, Role
 from unleak.heap.sites import Reference
@@ -13,7 +14,8 @@ from unleak.heap.walk import Heap
 
 __all__ = ["Graph", "Orphans", "cyclic_components", "reachable"]
 
-_OWN_LEVELS = 3  # below an object of unleak's: its namespace, a table such as the meter's readings, and the rows
+_PLAIN_CONTAINERS = frozenset(map(id, (dict, tuple, list, set, deque)))
+_CALL_PARTS = frozenset(map(id, (tuple, CellType, MethodType)))  # arguments, a captured variable, a bound method
 
 
 class Orphans:
@@ -78,13 +80,8 @@ class Orphans:
 
     def _gather(self, seeds: list[object]) -> None:
         heap = self._heap
-        ours: set[int] = set()
-        owners = [seed for seed in seeds if heap.is_unleaks(seed)]
-        for _ in range(_OWN_LEVELS):
-            parts = gc.get_referents(*owners)
-            ours.update(map(id, parts))
-            owners = [part for part in parts if type(part) is dict or type(part) is tuple]
-        pending = [seed for seed in seeds if id(seed) not in ours and self._admit(seed)]
+        ours = self._unleaks_own(seeds)
+        pending = [seed for seed in seeds if seed not in ours and self._admit(seed)]
         namespaces: set[int] = set()
         while pending:
             obj = pending.pop()
@@ -99,6 +96,20 @@ class Orphans:
         for namespace_id in namespaces:
             self._graph.pop(namespace_id, None)
 
+    def _unleaks_own(self, seeds: list[object]) -> Search[object]:
+        """unleak's objects, its calls in progress, and their containers. No root of the program reaches them either."""
+        heap = self._heap
+
+        def is_ours(obj: object) -> bool:
+            parts = gc.get_referents(obj) if id(type(obj)) in _CALL_PARTS else ()
+            return heap.is_unleaks(obj) or any(map(heap.is_unleaks, parts))
+
+        def containers(obj: object) -> Iterable[object]:
+            parts = gc.get_referents(obj) if heap.is_unleaks(obj) or id(type(obj)) in _PLAIN_CONTAINERS else ()
+            return (part for part in parts if id(type(part)) in _PLAIN_CONTAINERS and part not in heap)
+
+        return Search(filter(is_ours, seeds), containers)
+
     def _admit(self, obj: object) -> bool:
         heap = self._heap
         if id(obj) in self._objects or obj in heap or heap.is_boundary(obj) or isinstance(heap.shape(obj), Opaque):
@@ -106,7 +117,7 @@ class Orphans:
         # The hook's frames lead to the value that the program is returning, but are not what keeps it.
         if type(obj) is FrameType and heap.authors.of_frame(obj) is Author.UNLEAK:
             return False
-        if type(obj) is MethodType and heap.is_unleaks(obj.__self__):  # an old one can pass for young
+        if type(obj) is MethodType and heap.is_unleaks(obj.__self__):
             return False
         self._objects[id(obj)] = obj
         return True
