@@ -15,7 +15,7 @@ DATA = f"""{TORCH}\
 import collections, random
 import numpy as np
 random.seed(0)
-SIZE = {2 * LARGE}
+SIZE = {LARGE + 500}
 def row(index):
     return {{"index": index, "text": "x" * (index % 90), "span": (index, index + 1)}}
 def images_of(size):
@@ -23,12 +23,12 @@ def images_of(size):
 class Example:
     def __init__(self, index):
         self.tokens = [index]
-data = list(map(row, range(SIZE)))
 """
+ROWS = "data = list(map(row, range(SIZE)))\n"
 
 
 def case(name, source, kind, holder, rate):
-    return Case(name, source, kind, holder, rate, prelude=DATA)
+    return Case(name, source, kind, holder, rate, prelude=DATA + ROWS * ("data" in name + source))
 
 
 CASES = [
@@ -46,7 +46,7 @@ CASES = [
     case(
         "cycles beside very much data",
         """
-        more = list(map(row, range(3 * SIZE)))
+        more = list(map(row, range(5 * SIZE)))
         for step in range(30):
             record = {"output": model(batch())}
             record["me"] = record  ## record["me"] = None
@@ -92,7 +92,7 @@ CASES = [
         "a graph cached on each item, in the shortest loop",
         """
         for step in range(12):
-            item = data[step * 997]
+            item = data[step * 499]
             item["output"] = model(batch())  ## item["output"] = model(batch()).sum().item()
         """,
         "kept-graph",
@@ -105,7 +105,7 @@ CASES = [
         weight = torch.ones(4, requires_grad=True)
         for step in range(30):
             loss = (weight + 1).exp().sum()
-            data[step * 997]["loss"] = loss  ## data[step * 997]["loss"] = loss.item()
+            data[step * 499]["loss"] = loss  ## data[step * 499]["loss"] = loss.item()
         """,
         "kept-graph",
         "data",
@@ -139,7 +139,7 @@ CASES = [
         """
         cache = [None] * SIZE
         for step in range(30):
-            cache[step * 997] = model(batch())  ## cache[0] = model(batch())
+            cache[step * 499] = model(batch())  ## cache[0] = model(batch())
         """,
         "kept-graph",
         "cache",
@@ -153,7 +153,7 @@ CASES = [
                 self.output, self.me = output, self
         cache = [None] * SIZE
         for step in range(30):
-            cache[step * 997] = Result(model(batch()))  ## cache[0] = model(batch())
+            cache[step * 499] = Result(model(batch()))  ## cache[0] = model(batch())
         """,
         "kept-graph",
         "cache",
@@ -164,7 +164,7 @@ CASES = [
         """
         for step in range(30):
             features = model[0](batch()).detach().numpy().copy()
-            data[step * 997]["features"] = features  ## data[0]["features"] = features
+            data[step * 499]["features"] = features  ## data[0]["features"] = features
         """,
         "stored-data",
         "data",
@@ -175,7 +175,7 @@ CASES = [
         """
         images = images_of(20)
         for step in range(30):
-            item, features = images[step * 997], model[0](batch()).detach().numpy().copy()
+            item, features = images[step * 499], model[0](batch()).detach().numpy().copy()
             item["features"] = features  ## images[0]["features"] = features
         """,
         "stored-data",
@@ -196,6 +196,7 @@ CASES = [
 ]
 
 TENSORS = "tensors = list(map(torch.ones, [1_500] * SIZE))\n"
+MANY_ROWS = "data = list(map(row, range(2 * SIZE)))\n"  # too many to sort as orphans, if they look young
 # Each would look like growth to a walk that only skipped.
 LEVEL = {
     "a full ring is overwritten": (TENSORS, "tensors[step] = torch.ones(1_500)"),
@@ -208,10 +209,10 @@ LEVEL = {
         "tensors.append(torch.ones(1_500))",
     ),
     "old items are referred to again": (TENSORS + "seen = []\n", "seen.append(tensors[step])"),
-    "the data is shuffled": ("", "random.shuffle(data)"),
-    "the data is copied in another order": ("", "data = data[100:] + data[:100]"),
-    "each collection reorders the data": ("import gc\ndata = data[::-1]\n", "gc.collect()"),
-    "a large list is made at each step": ("", "rows = list(map(row, range(SIZE)))"),
+    "the data is shuffled": (MANY_ROWS, "random.shuffle(data)"),
+    "the data is copied in another order": (MANY_ROWS, "data = data[100:] + data[:100]"),
+    "each collection reorders the data": (MANY_ROWS + "import gc\ndata = data[::-1]\n", "gc.collect()"),
+    "a large list is made at each step": ("", "rows = list(map(row, range(2 * SIZE)))"),
     "an old dict comes to be tracked": (
         "images = images_of(1_000)\n",
         "images[step]['seen'] = []",
@@ -231,25 +232,22 @@ def test_twin(workspace, case):
 
 def test_a_loop_that_loads_very_many_items_gets_their_rate_from_a_sample(workspace):
     program = """
-        import time
         rows = []
         for step in range(30):
             rows.extend(map(bytearray, [200] * 10_000))
-            time.sleep(0.01)
     """
     finding = workspace.diagnose(program, prelude="").finding
-    assert (finding["kind"], finding["blame"]["line"]) == ("stored-data", 4)
+    assert (finding["kind"], finding["blame"]["line"]) == ("stored-data", 3)
     assert finding["bytes_per_step"] == pytest.approx(10_000 * (sys.getsizeof(bytearray(200)) + 8), rel=0.1)
 
 
 def test_a_sampled_buffer_that_has_filled_does_not_grow(workspace):
     program = """
-        import collections, random, time
+        import collections, random
         random.seed(0)
         rows = collections.deque(maxlen=50_000)
         for step in range(150):
             rows.extend(map(bytearray, random.choices(range(400), k=10_000)))
-            time.sleep(0.01)
     """
     outcome = workspace.diagnose(program, prelude="")
     assert outcome.verdict == "clean", outcome.stderr
