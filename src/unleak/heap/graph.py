@@ -12,7 +12,8 @@ class Search(Generic[T]):
     """Everything that can be reached from `starts`, nearest first, with a shortest path to each.
 
     `neighbours` gives the vertices to go on to, so it also decides where the search stops. Vertices are told apart by
-    `key`. The default, `id`, runs none of the program's code. The search ends once it has found `most` vertices.
+    `key`. The default, `id`, runs none of the program's code. The search ends early once it has found `goal`, or
+    `most` vertices.
     """
 
     def __init__(
@@ -21,10 +22,12 @@ class Search(Generic[T]):
         neighbours: Callable[[T], Iterable[T]],
         key: Callable[[T], Hashable] = id,
         most: int = sys.maxsize,
+        goal: T | None = None,
     ) -> None:
         self._neighbours = neighbours
         self._key = key
         self._most = most
+        self._goal = None if goal is None else key(goal)
         self._found: dict[Hashable, T] = {}  # holds the objects, so that their ids stay valid
         self._parents: dict[Hashable, T] = {}
         self.extend(starts)
@@ -34,6 +37,9 @@ class Search(Generic[T]):
 
     def __contains__(self, vertex: T) -> bool:
         return self._key(vertex) in self._found
+
+    def keys(self) -> Iterable[Hashable]:
+        return self._found.keys()
 
     def extend(self, starts: Iterable[T]) -> None:
         """Search on from more starts. What was found before keeps its path."""
@@ -45,7 +51,7 @@ class Search(Generic[T]):
                 queue.append(start)
         for vertex in queue:  # grows as it goes
             for neighbour in self._neighbours(vertex):
-                if len(found) >= self._most:
+                if len(found) >= self._most or self._goal in found:
                     return
                 if (key := key_of(neighbour)) not in found:
                     found[key], self._parents[key] = neighbour, vertex

@@ -7,7 +7,7 @@ from typing import Any
 
 # Why unleak cannot look into this process, if it cannot. Forking and reading the heap both rely on the GIL.
 UNSUPPORTED = (
-    "This is a free-threaded build of Python, which unleak cannot look into, so use the default build to find a leak."
+    "This is a free-threaded build of Python, which unleak cannot inspect. Use the default build to find a leak."
     if "t" in sys.abiflags
     else ""
 )

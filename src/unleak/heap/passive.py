@@ -8,7 +8,7 @@ import ctypes
 import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from unleak.heap.interpreter import python_function
@@ -56,6 +56,8 @@ def instance_dicts(objects: list[object]) -> list[dict[str, Any]]:
 
 
 def attributes(obj: object) -> dict[str, Any]:
+    if type(obj) is ModuleType:  # the common case, which needs no slow call through ctypes
+        return vars(obj)
     return instance_dict(obj) if has_attributes(type(obj)) else {}
 
 

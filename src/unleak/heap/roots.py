@@ -68,7 +68,7 @@ class RootShape(Shape):
 
 def module_namespaces() -> list[dict[str, Any]]:
     modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
-    return [passive.instance_dict(module) for module in modules]
+    return [passive.attributes(module) for module in modules]
 
 
 def program_roots(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, final
 
 from unleak.heap.roots import Root
-from unleak.heap.shape import Role
+from unleak.heap.shape import ITEM, KEY, Role
 
 
 @final
@@ -57,7 +57,22 @@ class Skipped(NamedTuple):
     static: int  # of those, the ones that it had at the loop's first walk. A sample stands for the others
 
 
-def repetition(parent: Site, label: str, name: str) -> Site | None:
+def site_at(sites: dict[int, Site], parent: Site | None, label: str, name: str, role: Role) -> Site:
+    """The site of the objects of class `name` that `parent` refers to by `label`. A new one is added to `sites`."""
+    if parent is not None and (known := parent.children.get((label, name))):
+        return known
+    key = hash((parent.key if parent else 0, label, name))
+    site = sites.get(key) or (parent and _repetition(parent, label, name))
+    if site is None:
+        site = sites[key] = Site(parent, label, name, role, key)
+        if parent is not None:
+            site.scale = parent.scale * (parent.item_scale if label in (ITEM, KEY) else 1)
+    if parent is not None:
+        parent.children[label, name] = site
+    return site
+
+
+def _repetition(parent: Site, label: str, name: str) -> Site | None:
     """A path that has followed the same reference twice goes round in a circle, so that a linked list is one site."""
     alike = [site for site in parent.lineage() if site.label == label and site.name == name]
     return alike[0] if len(alike) >= 2 else None

@@ -47,6 +47,16 @@ class Skips:
         self._spare[site] = spare
         return {key: count for key, count in skipped.items() if count}
 
+    def with_sampling(self, lengths: dict[int, int], static: dict[int, int]) -> tuple[dict[int, int], float | None]:
+        """Also skips all but a sample of very many added items. Then it says how many each sampled one stands for."""
+        if not self.may_sample or max(lengths.values()) <= MOST_ADDED:
+            return static, None
+        added = {key: length - static.get(key, 0) for key, length in lengths.items()}
+        counts = static | {key: lengths[key] - SAMPLE for key, count in added.items() if count > MOST_ADDED}
+        if counts == static:
+            return static, None
+        return counts, sum(added.values()) / (sum(lengths.values()) - sum(counts.values()))
+
 
 def count_skipped(counts: SkipCounts) -> int:
     return sum(sum(containers.values()) for containers in counts.values())

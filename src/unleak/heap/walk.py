@@ -1,9 +1,19 @@
-"""Walks the heap and files every object under the path that first reached it."""
+"""The walk: visits everything that the program's variables reach, once, and keeps the references between it all.
+
+It goes breadth first, and asks each object's `Shape` for its size and its references. It leaves two things behind:
+
+- `sites`, the tree of reference paths. Each object is counted under the first path that reaches it. Indices and keys
+  are folded, so `losses[*].grad_fn` is one path however long the list is. A leak is a path that keeps growing.
+- The table of references: for each object, the one through which it was first reached (`holder`), and all the others
+  that refer to it (`referrers`). Chains, second holders and cuts are queries on that table. It stores no labels, to
+  save memory: `edges` reads them from the object again, for the few references that a report shows.
+"""
 
 import contextlib
 import itertools
+import operator
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from unleak.heap import passive
@@ -11,37 +21,42 @@ from unleak.heap.authors import Author, Authors
 from unleak.heap.buffers import Buffers
 from unleak.heap.python_shapes import all_edges, python_shape
 from unleak.heap.roots import Root, RootShape, module_namespaces
-from unleak.heap.shape import INTERNAL, ITEM, KEY, LOAN, Buffer, Edge, Opaque, Role, Shape, named_edges
-from unleak.heap.sites import Reference, Site, Skipped, repetition
-from unleak.heap.skips import MOST_ADDED, SAMPLE, Skips
+from unleak.heap.shape import INTERNAL, LOAN, Buffer, Edge, Opaque, Role, Shape, named_edges
+from unleak.heap.sites import Reference, Site, Skipped, site_at
+from unleak.heap.skips import Skips
 
 # Numbers and short strings get no path of their own. Their bytes go to whatever holds them.
 _NUMBER_SIZES = {id(int): 32, id(float): 24, id(complex): 32, id(bool): 0, id(type(None)): 0}
 _SHORT_STRING = 1024
 _STRING_HEADER = 49
-_MANY, _BATCH = 64, 20_000
+_MANY, _BATCH = 64, 20_000  # objects: the fewest that are read in bulk, and the most that are read at once
+_flat = itertools.chain.from_iterable
 
 
 class _Ours(Opaque):
-    """unleak's own objects."""
+    """The shape of unleak's own objects, which the walk does not enter."""
 
 
-_Found = dict[tuple[str, Shape], list[object]]
+_Found = dict[tuple[str, Shape], list[object]]  # newly reached objects, by the label of the reference and their shape
 
 
 class Heap:
-    """The objects reached so far, as a tree. It keeps them alive, so that their ids stay valid."""
+    """The objects that have been walked. It keeps them alive, so that their ids stay valid."""
 
     def __init__(self, authors: Authors, framework_shape: Callable[[type], Shape | None]) -> None:
         self.authors = authors
+        self.roots: list[Root] = []
         self.sites: dict[int, Site] = {}
-        self.nodes: list[object] = []
+        self.nodes: list[object] = []  # of the frameworks' graphs
         self.enter_libraries = False
         self.skips = Skips({})
         self.skipped: dict[int, Skipped] = {}  # by the container's id
         self._framework_shape = framework_shape
         self._shapes: dict[int, Shape] = {id(Root): RootShape(Root)}
+        # By id. A module's globals count as visited from the start, since they are entered only as roots.
         self._holders: dict[int, object] = {id(space): None for space in module_namespaces()}
+        self._shared: list[object] = []  # source, target, source, ...: references to what was reached before
+        self._sharers: dict[int, list[object]] = {}  # the same by the target's id, moved here by the first query
         self._class_authors: dict[int, Author] = {}
         self._namespaces: list[object] = []
         self._queue: deque[tuple[Site, list[object]]] = deque()
@@ -57,22 +72,40 @@ class Heap:
         return passive.at(address) if self._holders.get(address) is not None else None
 
     def holder(self, obj: object) -> object:
+        """The object or root through which `obj` was first reached."""
         return self._holders.get(id(obj))
+
+    def referrers(self, obj: object) -> list[object]:
+        """Every walked object or root that refers to `obj`, starting with its holder."""
+        for source, target in zip(self._shared[::2], self._shared[1::2], strict=True):
+            self._sharers.setdefault(id(target), []).append(source)
+        self._shared.clear()
+        if (holder := self.holder(obj)) is None:
+            return []
+        return list({id(source): source for source in (holder, *self._sharers.get(id(obj), ()))}.values())
+
+    def route(self, obj: object) -> list[Reference]:
+        """The references by which the walk first reached `obj` from a root."""
+        path = [obj]
+        while (holder := self.holder(path[-1])) is not None:
+            path.append(holder)
+        return self.along(path[::-1])
+
+    def along(self, path: list[object]) -> list[Reference]:
+        """The reference from each object of `path` to the next."""
+        return list(itertools.starmap(self.reference, itertools.pairwise(path)))
+
+    def reference(self, source: object, target: object) -> Reference:
+        label = next((label for label, found in self.edges(source) if found is target), INTERNAL)
+        return Reference(source, label, target)
 
     @property
     def is_sampled(self) -> bool:
         return any(skipped.items > skipped.static for skipped in self.skipped.values())
 
-    def leave_out(self, objects: Iterable[object]) -> None:
-        """Before a walk: it will not enter these."""
-        self._holders.update(dict.fromkeys(map(id, objects)))
-
-    def mark(self) -> int:
-        return len(self._holders)
-
-    def ids_until(self, mark: int) -> set[int]:
-        """The ids of the objects that had been reached when `mark` was taken."""
-        return set(itertools.islice(self._holders, mark))
+    def ids(self) -> Collection[int]:
+        """Those of the walked objects, in the order in which they were reached."""
+        return self._holders.keys()
 
     def shape(self, obj: object) -> Shape:
         cls = type(obj)
@@ -111,20 +144,6 @@ class Heap:
         """The objects that `obj` refers to. With `roles`, only those that have one of them."""
         return [target for _, target in self.edges(obj) if not roles or self.shape(target).role in roles]
 
-    def weight(self, obj: object) -> int:
-        """About the bytes that `obj` alone was found to hold."""
-        if not is_followed(obj):
-            return _NUMBER_SIZES.get(id(type(obj)), _STRING_HEADER) + (len(obj) if type(obj) is str else 0)
-        total, held = 0, [obj]
-        for part in itertools.islice(held, _BATCH):  # grows as it goes
-            with contextlib.suppress(Exception):  # the walk could not read it either
-                shape = self.shape(part)
-                total += shape.size(part) + (buffer.nbytes if (buffer := shape.buffer(part)) else 0)
-            targets = [target for _, target in self.edges(part)]
-            held += {id(target): target for target in targets if self.holder(target) is part}.values()
-            total += sum(self.weight(target) for target in targets if not is_followed(target))
-        return total
-
     def meet(self, young: Iterable[object]) -> None:
         """Before a walk: note the arrays that only another framework's use of their memory may keep alive."""
         for obj in young:
@@ -135,8 +154,9 @@ class Heap:
     def walk(self, tiers: Iterable[list[Root]]) -> None:
         """Add what the roots reach. Graphs come last: what Python code can see is never blamed on a graph."""
         for tier in tiers:
+            self.roots += tier
             for root in tier:
-                site = self._site(None, root.anchor.name, root.name, Role.ROOT)
+                site = site_at(self.sites, None, root.anchor.name, root.name, Role.ROOT)
                 self._holders[id(root)] = None
                 self._queue.append((site, [root]))
             self._drain()
@@ -160,22 +180,11 @@ class Heap:
         for site in self.sites.values():
             site.objects.clear()
             site.children.clear()
-        for kept in (self._holders, self._namespaces, self.nodes, self.skipped):
-            kept.clear()
+        for table in (self._holders, self._shared, self._sharers, self.skipped):
+            table.clear()
+        for objects in (self.roots, self.nodes, self._namespaces):
+            objects.clear()
         self._buffers = Buffers()
-
-    def route(self, obj: object) -> list[Reference]:
-        """The references from a root to `obj`."""
-        refs = []
-        while (holder := self.holder(obj)) is not None:
-            refs.append(self.reference(holder, obj))
-            obj = holder
-        return refs[::-1]
-
-    def reference(self, source: object, target: object) -> Reference:
-        return Reference(
-            source, next((label for label, found in self.edges(source) if found is target), INTERNAL), target
-        )
 
     def _drain(self) -> None:
         while self._queue:
@@ -194,12 +203,9 @@ class Heap:
     def _visit_large(self, site: Site, containers: list[object], found: _Found) -> list[object]:
         """Visits those that have items to skip, and returns the others."""
         lengths = dict(zip(map(id, containers), map(self.shape(containers[0]).length, containers), strict=True))
-        counts = static = self.skips.at(site.key, lengths)
-        if self.skips.may_sample and max(lengths.values()) > MOST_ADDED:
-            added = {key: length - static.get(key, 0) for key, length in lengths.items()}
-            counts = static | {key: lengths[key] - SAMPLE for key, count in added.items() if count > MOST_ADDED}
-            if counts != static:
-                site.item_scale = sum(added.values()) / (sum(lengths.values()) - sum(counts.values()))
+        static = self.skips.at(site.key, lengths)
+        counts, scale = self.skips.with_sampling(lengths, static)
+        site.item_scale = scale or site.item_scale
         if not counts:
             return containers
         for obj in containers:
@@ -226,24 +232,19 @@ class Heap:
         self._holders.update(zip(map(id, bulk.namespaces), objects, strict=False))
         self._namespaces += bulk.namespaces
         for label, sources, targets in bulk.columns:
-            classes = list(map(id, map(type, targets)))
-            is_uniform = bool(classes) and classes.count(classes[0]) == len(classes)
-            distinct = {classes[0]: targets[0]} if is_uniform else dict(zip(classes, targets, strict=True))
-            holders = list(sources) if distinct.keys() - _NUMBER_SIZES.keys() else []
-            for key, example in distinct.items():
-                if key in _NUMBER_SIZES:
-                    site.overhead += _NUMBER_SIZES[key] * classes.count(key)
-                elif len(distinct) == 1:
-                    self._follow_alike(site, label, example, holders, targets, found)
-                else:
-                    chosen = list(map(key.__eq__, classes))
-                    alike = (list(itertools.compress(column, chosen)) for column in (holders, targets))
-                    self._follow_alike(site, label, example, next(alike), next(alike), found)
+            holders = None
+            for is_chosen, alike in _by_class(targets):
+                if (size := _NUMBER_SIZES.get(id(type(alike[0])))) is not None:
+                    site.overhead += size * len(alike)
+                    continue
+                holders = holders or list(sources)
+                chosen = holders if is_chosen is None else list(itertools.compress(holders, is_chosen))
+                self._follow_alike(site, label, chosen, alike, found)
         return True
 
-    def _follow_alike(
-        self, site: Site, label: str, example: Any, sources: list[object], targets: list[Any], found: _Found
-    ) -> None:
+    def _follow_alike(self, site: Site, label: str, sources: list[object], targets: list[Any], found: _Found) -> None:
+        """Does what `_follow` would for each source and its target. The targets are of one class."""
+        example = targets[0]
         shape = self.shape(example)
         if type(example) is str and max(map(len, targets)) < _SHORT_STRING:
             site.overhead += sum(map(len, targets)) + _STRING_HEADER * len(targets)
@@ -253,7 +254,10 @@ class Heap:
         else:
             before = len(self._holders)
             deque(map(self._holders.setdefault, map(id, targets), sources), maxlen=0)
-            if count := len(self._holders) - before:
+            if (count := len(self._holders) - before) < len(targets):
+                is_shared = map(operator.is_not, map(self._holders.get, map(id, targets)), sources)
+                self._shared += _flat(itertools.compress(zip(sources, targets, strict=True), is_shared))
+            if count:
                 if count < len(targets):
                     by_id = dict(zip(map(id, targets), targets, strict=True))
                     targets = [by_id[key] for key in itertools.islice(reversed(self._holders), count)][::-1]
@@ -265,10 +269,11 @@ class Heap:
         return -len(pairs), -(self.shape(newest).birth(newest) or 0)
 
     def _walk_graph(self, parent: Site, label: str, pairs: list[tuple[object, object]]) -> None:
-        site = self._site(parent, label, "graph", Role.NODE)
+        site = site_at(self.sites, parent, label, "graph", Role.NODE)
         found: _Found = {}
         for holder, entry in pairs:
             if id(entry) in self._holders:
+                self._shared += holder, entry
                 continue
             self._holders[id(entry)] = holder
             nodes = [entry]
@@ -290,6 +295,8 @@ class Heap:
                 if namespace:
                     site.overhead += dict.__sizeof__(namespace)
                     self._follow(site, obj, named_edges(namespace), found, nodes)
+            elif namespace:  # reached before as a plain dict, as through `vars(obj)`
+                self._shared += _flat((obj, value) for value in list(dict.values(namespace)) if is_followed(value))
             skipped = self.skipped and self._skipped_in(obj)
             self._follow(site, obj, shape.edges_after(obj, skipped) if skipped else shape.edges(obj), found, nodes)
         except Exception as error:  # as in `edges`
@@ -322,6 +329,8 @@ class Heap:
                 site.overhead += size
                 continue
             if id(target) in holders:
+                if holders[id(target)] is not obj:
+                    self._shared += obj, target
                 continue
             if type(target) is str and len(target) < _SHORT_STRING:
                 site.overhead += len(target) + _STRING_HEADER
@@ -340,20 +349,7 @@ class Heap:
 
     def _enqueue(self, parent: Site, found: _Found) -> None:
         for (label, shape), objects in found.items():
-            self._queue.append((self._site(parent, label, shape.name, shape.role), objects))
-
-    def _site(self, parent: Site | None, label: str, name: str, role: Role) -> Site:
-        if parent is not None and (known := parent.children.get((label, name))):
-            return known
-        key = hash((parent.key if parent else 0, label, name))
-        site = self.sites.get(key) or (parent and repetition(parent, label, name))
-        if site is None:
-            site = self.sites[key] = Site(parent, label, name, role, key)
-            if parent is not None:
-                site.scale = parent.scale * (parent.item_scale if label in (ITEM, KEY) else 1)
-        if parent is not None:
-            parent.children[label, name] = site
-        return site
+            self._queue.append((site_at(self.sites, parent, label, shape.name, shape.role), objects))
 
     def _claim(self, site: Site, buffer: Buffer) -> None:
         if self._buffers.claim(buffer):
@@ -369,5 +365,23 @@ class Heap:
         self._drain()
 
 
+def _by_class(objects: list[object]) -> Iterator[tuple[list[bool] | None, list[object]]]:
+    """The objects of each class, with a mask of their positions. There is no mask if all are of one class."""
+    classes = list(map(type, objects))
+    if classes and all(map(operator.is_, classes, itertools.repeat(classes[0]))):
+        yield None, objects
+        return
+    for cls in dict(zip(map(id, classes), classes, strict=True)).values():
+        mask = list(map(operator.is_, classes, itertools.repeat(cls)))
+        yield mask, list(itertools.compress(objects, mask))
+
+
 def is_followed(obj: object) -> bool:
     return id(type(obj)) not in _NUMBER_SIZES and not (type(obj) is str and len(obj) < _SHORT_STRING)
+
+
+def inline_size(obj: object) -> int | None:
+    """The bytes that a number or a short string adds to whatever holds it. None for any other object."""
+    if type(obj) is str and len(obj) < _SHORT_STRING:
+        return len(obj) + _STRING_HEADER
+    return _NUMBER_SIZES.get(id(type(obj)))

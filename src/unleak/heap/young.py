@@ -61,7 +61,7 @@ class Marker:
                 return None
         youngest = gc.get_objects(0)
         recent = gc.get_objects(1) + youngest
-        if any(obj is self._tracked for obj in recent):  # the program has turned the collector off
+        if id(self._tracked) in map(id, recent):  # the program has turned the collector off
             return None
         found: list[object] = []
         link = heads + 2 * _GENERATION_SIZE
@@ -96,10 +96,10 @@ class Marker:
     def _younger(self, listing: Callable[[int | None], list[object]], alone: bool) -> list[object]:
         youngest = listing(0)  # first, or it would hold the other list, and lead to all that is in it
         if not _KEEPS_ORDER:
-            has_marker = any(obj is self._tracked for obj in youngest)
+            has_marker = id(self._tracked) in map(id, youngest)
             return self._after_marker(youngest) if has_marker else self._by_id(listing(None), youngest)
         recent = listing(1) + youngest
-        if any(obj is self._tracked for obj in recent):
+        if id(self._tracked) in map(id, recent):
             return self._after_marker(recent)
         return recent + (self._follow_list() if alone else self._after_marker(listing(2)))
 

@@ -64,7 +64,7 @@ def _unshare_memory() -> None:
                 _libc.mmap(*map(ctypes.c_long, (start, end - start, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)))
                 == -1
             ):
-                raise OSError("shared memory could not be made private")
+                raise OSError("the copy of the process could not be cut off from the program's shared memory")
 
 
 def _silence_finalizers() -> None:
@@ -78,7 +78,7 @@ def _silence_finalizers() -> None:
     sys.unraisablehook = lambda _: sys.settrace(_refuse_programs_code)
     sys.settrace(_refuse_programs_code)
     if _runs_a_finalizer():
-        raise OSError("this Python does not let unleak stop finalizers")
+        raise OSError("this Python does not let unleak keep `__del__` methods from running in the copy of the process")
 
 
 def _runs_a_finalizer() -> bool:

@@ -5,6 +5,7 @@ from types import FrameType
 
 from unleak import frameworks
 from unleak.heap import frames
+from unleak.heap.graph import Search
 from unleak.heap.shape import Role
 from unleak.heap.sites import Site
 from unleak.heap.walk import Heap
@@ -41,13 +42,12 @@ def serve_backward(stream: Stream, frame: FrameType) -> None:
     readers = frameworks.Readers()
     with readers.reading(forked=True):
         heap = readers.new_heap()
-        pending: list[object] = [[value for _, value in frames.variables(frame)]]
-        reached: dict[int, object] = {}
-        while pending:
-            roles = _FOLLOWED.get(heap.shape(source := pending.pop()).role, ())
-            for _, target in heap.edges(source) if roles else ():
-                if heap.shape(target).role in roles and id(target) not in reached:
-                    reached[id(target)] = target
-                    pending.append(target)
-        stream.send(Used(frozenset(filter(None, (_witness(heap, obj) for obj in reached.values())))))
+        arguments: object = [value for _, value in frames.variables(frame)]
+        reached = Search([arguments], lambda obj: _toward_graph(heap, obj))
+        stream.send(Used(frozenset(filter(None, (_witness(heap, obj) for obj in reached)))))
         os._exit(0)  # before anything is freed: the graph may be too deep for that
+
+
+def _toward_graph(heap: Heap, obj: object) -> list[object]:
+    roles = _FOLLOWED.get(heap.shape(obj).role)
+    return heap.targets(obj, *roles) if roles else []

@@ -1,15 +1,19 @@
-"""For `unleak peak`: every way in which a variable holds each block of an array's memory, at one moment."""
+"""For `unleak peak`: every way in which the program's variables hold each block of tensor memory, at one moment.
+
+A peak needs many of these, and none of them needs sizes by path. So a census searches the heap's references directly,
+without the full walk, and stays out of large containers that have no arrays.
+"""
 
 import os
 import sys
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
 from unleak.frameworks import AUTHORS, Readers, training
 from unleak.heap import interpreter, passive
 from unleak.heap.authors import Author
+from unleak.heap.graph import Search
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import STORAGE, Buffer, Edge, Role
 from unleak.heap.sites import Reference
@@ -18,12 +22,15 @@ from unleak.peak_data import Address, Census, Hold, HoldKind, Part, Sighted, Var
 from unleak.snapshot.chains import Chains
 from unleak.snapshot.main import roots
 from unleak.thresholds import peak as thresholds
+from unleak.thresholds.diagnosis import VIEW_FACTOR
 
 MAIN = 0  # among the ids of frames, it stands for the globals of the main module
 Known = Mapping[int, Mapping[str, Variable]]  # by the id of the frame
 
 
 class _Arrival(NamedTuple):
+    """A reference that the search has followed, and how the variable at the start holds what it leads to."""
+
     reference: Reference
     before: "_Arrival | None"
     hold: Hold
@@ -59,11 +66,12 @@ class _CensusTaker:
         self._is_plain = plain().shape if plain.is_loaded() else lambda _: None
 
     def census(self, starts: list[_Arrival], user: object) -> Census:
-        """What a live variable reaches is walked once. Dead ones may share memory, so each has a walk of its own."""
-        live = self._walk([start for start in starts if not start.hold.variable.dead_after], set())
+        """What a live variable reaches is searched once. Dead variables may share memory, so each gets a search."""
+        starts = [start for start in starts if self._is_entered(start.reference.target)]
+        live = self._follow([start for start in starts if not start.hold.variable.dead_after], set())
         for start in starts:
             if start.hold.variable.dead_after:
-                self._walk([start], live)
+                self._follow([start], live)
         chains = Chains(self._heap)
         links = {
             (address, arrival.hold): tuple(chains.from_root(_route(arrival), [])[0])
@@ -71,48 +79,48 @@ class _CensusTaker:
         }
         return Census(self._sighted, links, *self._used_by(user))
 
-    def _walk(self, starts: list[_Arrival], live: set[tuple[int, bool]]) -> set[tuple[int, bool]]:
-        """It returns what it has reached without passing a node, and the nodes."""
-        seen: set[tuple[int, bool]] = set()
-        nodes: deque[_Arrival] = deque()
+    def _follow(self, starts: list[_Arrival], live: set[Hashable]) -> set[Hashable]:
+        """Notes the arrays that `starts` reach outside `live`. Returns the nodes, and what was reached before any."""
+        direct = self._up_to_nodes([], live, set())
         for start in starts:
-            self._spread([start], nodes, seen, live)
-        while nodes:
-            arrival = nodes.popleft()
-            node = arrival.reference.target
-            if (key := (id(node), False)) not in seen and key not in live:
-                seen.add(key)
-                # Several nodes may save one array, and backward must pass them all before it is free.
-                self._spread(self._from_node(arrival), nodes, set(), live, seen)
-        return seen
+            direct.extend([start] if self._is_new(start, live, set()) else [])
+        seen = set(direct.keys())
 
-    def _spread(
-        self,
-        starts: Iterable[_Arrival],
-        nodes: deque[_Arrival],
-        seen: set[tuple[int, bool]],
-        *done: set[tuple[int, bool]],
-    ) -> None:
-        pending = deque(starts)
-        while pending:
-            arrival = pending.popleft()
-            obj = arrival.reference.target
-            key = id(obj), arrival.viewed is not None
-            if key in seen or any(key in other for other in done) or not self._is_entered(obj):
-                continue
-            if (shape := self._heap.shape(obj)).role is Role.NODE:
-                nodes.append(arrival)
-                continue
-            seen.add(key)
-            if shape.role is Role.ARRAY:
-                arrival = self._sight(arrival)
-            else:
-                self._give_roles(obj)
-            for label, target in self._edges_of(obj):
-                is_gradient = label == shape.gradient_label and arrival.hold.kind is HoldKind.DIRECT
-                hold = arrival.hold._replace(kind=HoldKind.GRADIENT) if is_gradient else arrival.hold
-                if label != STORAGE:
-                    pending.append(_Arrival(Reference(obj, label, target), arrival, hold, arrival.viewed))
+        def next_nodes(node: _Arrival) -> Iterable[_Arrival]:
+            # A search of its own: several nodes may save one array, which is free only once backward has passed all.
+            return filter(self._is_node, self._up_to_nodes(self._from_node(node), live, seen))
+
+        return seen.union(Search(filter(self._is_node, direct), next_nodes, self._key).keys())
+
+    def _up_to_nodes(self, starts: Iterable[_Arrival], live: set[Hashable], seen: set[Hashable]) -> Search[_Arrival]:
+        def new(arrivals: Iterable[_Arrival]) -> list[_Arrival]:
+            return [arrival for arrival in arrivals if self._is_new(arrival, live, seen)]
+
+        return Search(new(starts), lambda arrival: new(self._visit(arrival)), self._key)
+
+    def _is_new(self, arrival: _Arrival, live: set[Hashable], seen: set[Hashable]) -> bool:
+        return (key := self._key(arrival)) not in live and key not in seen
+
+    def _key(self, arrival: _Arrival) -> Hashable:
+        """An object is visited once as it is, and once more through a small view of it."""
+        return id(arrival.reference.target), arrival.viewed is not None and not self._is_node(arrival)
+
+    def _is_node(self, arrival: _Arrival) -> bool:
+        return self._heap.shape(arrival.reference.target).role is Role.NODE
+
+    def _visit(self, arrival: _Arrival) -> Iterator[_Arrival]:
+        """Notes the memory of the object arrived at, and gives its references. It stops at a graph node."""
+        obj = arrival.reference.target
+        if (shape := self._heap.shape(obj)).role is Role.NODE:
+            return
+        if shape.role is Role.ARRAY:
+            arrival = self._sight(arrival)
+        self._give_roles(obj)
+        for label, target in self._edges_of(obj):
+            is_gradient = label == shape.gradient_label and arrival.hold.kind is HoldKind.DIRECT
+            hold = arrival.hold._replace(kind=HoldKind.GRADIENT) if is_gradient else arrival.hold
+            if label != STORAGE:
+                yield _Arrival(Reference(obj, label, target), arrival, hold, arrival.viewed)
 
     def _from_node(self, arrival: _Arrival) -> Iterator[_Arrival]:
         node = arrival.reference.target
@@ -132,7 +140,7 @@ class _CensusTaker:
             address, shown = buffer[:2], self._heap.shape(array).shown(array)
             sighted = self._sighted.setdefault(address, Sighted(buffer.nbytes))
             if address != arrival.viewed:  # or else this is the view's base
-                is_small = 0 < shown <= thresholds.LARGEST_VIEW_SHARE * buffer.nbytes
+                is_small = 0 < VIEW_FACTOR * shown < buffer.nbytes
                 arrival = arrival._replace(
                     hold=arrival.hold._replace(view=shown * is_small), viewed=address if is_small else None
                 )
@@ -144,7 +152,6 @@ class _CensusTaker:
             key = arrival.hold.variable, arrival.hold.kind, bool(arrival.hold.view)
             if key not in self._largest or self._largest[key][0] < buffer.nbytes:
                 self._largest[key] = buffer.nbytes, address, arrival
-        self._give_roles(array)
         return arrival
 
     def _give_roles(self, obj: object) -> None:
@@ -171,20 +178,18 @@ class _CensusTaker:
             edges = self._heap.edges(obj)
             self._edges[id(obj)] = obj, []
             if len(edges) < thresholds.LARGE_CONTAINER or self._has_arrays(edges):
-                self._edges[id(obj)] = obj, [edge for edge in edges if is_followed(edge[1])]
+                self._edges[id(obj)] = obj, [edge for edge in edges if self._is_entered(edge[1])]
         return self._edges[id(obj)][1]
 
     def _has_arrays(self, edges: list[Edge]) -> bool:
         sample = [target for _, target in edges[:: len(edges) // thresholds.PROBED_ITEMS | 1]]
-        return any(self._buffers(obj) for obj in self._reached(sample, thresholds.PROBED_OBJECTS))
+        return any(self._buffers(obj) for obj in self._reached(sample, thresholds.LARGE_CONTAINER))
 
-    def _reached(self, starts: list[object], most: int = sys.maxsize) -> Iterator[object]:
-        pending, seen = deque(starts), set[int]()
-        while pending and len(seen) < most:
-            if id(obj := pending.popleft()) not in seen and self._is_entered(obj):
-                seen.add(id(obj))
-                yield obj
-                pending += (target for _, target in self._edges_of(obj))
+    def _reached(self, starts: list[object], most: int = sys.maxsize) -> Search[object]:
+        def targets(obj: object) -> Iterable[object]:
+            return (target for _, target in self._edges_of(obj))
+
+        return Search(filter(self._is_entered, starts), targets, most=most)
 
     def _used_by(self, user: object) -> tuple[set[int], set[Address]]:
         nodes, gradients = set[int](), set[Address]()

@@ -1,12 +1,12 @@
 """Turns a route through the heap into the few links that a person reads."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from unleak.findings import Link, Location
 from unleak.heap.python_shapes import LOCAL, TEMPORARY
+from unleak.heap.queries import owned_by
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import INTERNAL, ITEM, STORAGE, Role
 from unleak.heap.sites import Reference
@@ -20,21 +20,9 @@ _MOST_VISITS = 2_000
 
 def heaviest_route(heap: Heap, start: object) -> list[Reference]:
     """From `start` to the largest thing that it alone was found to hold, or else into its graph."""
-    best, best_weight = start, (0, False)
-    queue = deque([start])
-    for _ in range(_MOST_VISITS):
-        if not queue:
-            break
-        obj = queue.popleft()
-        weight = (payload(heap, obj), heap.shape(obj).role is Role.NODE)
-        if weight > best_weight:
-            best, best_weight = obj, weight
-        queue.extend({id(t): t for _, t in heap.edges(obj) if heap.holder(t) is obj}.values())
-    refs = []
-    while best is not start:
-        refs.append(heap.reference(heap.holder(best), best))
-        best = refs[-1].source
-    return refs[::-1]
+    owned = owned_by(heap, start, _MOST_VISITS)
+    heaviest = max(owned, key=lambda obj: (payload(heap, obj), heap.shape(obj).role is Role.NODE))
+    return heap.along(owned.path(heaviest))
 
 
 def payload(heap: Heap, obj: object) -> int:
@@ -89,9 +77,9 @@ class Chains:
             route = route[1:]
             name, place = route[0].label.removeprefix(LOCAL), f"local of {self._describe(route[0].source)}"
         elif name == TEMPORARY and (built := _comprehension_name(root, route[0].target)):
-            name, place = built, "comprehension's unfinished result"
+            name, place = built, "result of a running comprehension"
         elif name == TEMPORARY:
-            name, place = "<unnamed>", f"in use by {root.name}()"
+            name, place = "<unnamed>", f"temporary value in {root.name}()"
         elif root.anchor not in (Anchor.GLOBAL, Anchor.LOCAL):
             name, place = "<native>", "no Python object refers to it"
         joined = leading_expression(self._heap, route[1:])

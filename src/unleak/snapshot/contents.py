@@ -41,22 +41,24 @@ class Snapshot:
         self._young = young
         self.heap.walk(self._roots)
         self.skips: SkipCounts = self.heap.skips.counts
-        self._may_sample = self.heap.skips.may_sample
         self.heap.skips = Skips({})  # orphans come and go, so none of their containers is static
-        self._programs_own = self.heap.mark()
+        self._programs_own = len(self.heap.ids())
         orphans = [obj for obj in young if obj not in self.heap]
         self.orphans = Orphans(self.heap, self._without_libraries_own(self._without_skipped(orphans)))
         self.heap.walk([root] for root in self.orphans.roots())
 
     @functools.cached_property
     def libraries(self) -> LibraryIndex:
-        walked = self.heap.ids_until(self._programs_own) | {id(sys.modules)}
+        walked = {*itertools.islice(self.heap.ids(), self._programs_own), id(sys.modules)}
         return LibraryIndex(library_namespaces(AUTHORS), walked)
 
     @functools.cached_property
     def in_full(self) -> Heap:
         """All that the program's roots reach, with nothing skipped."""
-        return self.in_full_without([])
+        heap = self._readers.new_heap()
+        heap.meet(self._young)
+        heap.walk(self._roots)
+        return heap
 
     @functools.cached_property
     def _young_ids(self) -> set[int]:
@@ -100,21 +102,6 @@ class Snapshot:
         classes = {id(cls): cls for cls in map(type, orphans)}
         known = {key for key, cls in classes.items() if self._readers.shape(cls)}
         return [obj for obj in orphans if id(obj) not in reached or id(type(obj)) in known]
-
-    def without(self, objects: list[object]) -> Heap:
-        """What the program's roots would reach if these held nothing."""
-        return self._walk_again(objects, Skips(self.skips, self._may_sample))
-
-    def in_full_without(self, objects: list[object]) -> Heap:
-        return self._walk_again(objects, Skips({}))
-
-    def _walk_again(self, objects: list[object], skips: Skips) -> Heap:
-        heap = self._readers.new_heap()
-        heap.skips = skips
-        heap.meet(self._young)
-        heap.leave_out(objects)
-        heap.walk(self._roots)
-        return heap
 
     def from_library(self, obj: object) -> Heap | None:
         """A walk from the library that holds `obj`, or else from the object in C's hands that does, if there is one."""

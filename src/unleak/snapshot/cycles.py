@@ -1,9 +1,10 @@
 """Explains a cycle: the shortest way round it, and the reference that closes it."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from types import MethodType
 
-from unleak.findings import Advice, Finding, Kind, Severity
+from unleak.findings import Advice, Finding, Kind
+from unleak.heap.graph import Search
 from unleak.heap.python_shapes import CAPTURED, LOCAL
 from unleak.heap.shape import Role
 from unleak.heap.sites import Reference
@@ -24,8 +25,7 @@ def explain_cycle(
     index, blame = _closing(heap, blamer, loop)
     loop = loop[index:] + loop[:index]
     words = advice.cycle(_advice(heap, loop, blame), blame and blame.quoted, is_hidden)
-    finding = Finding.advised(
-        Severity.LEAK,
+    finding = Finding.of(
         Kind.HIDDEN_CYCLE if is_hidden else Kind.WAITING_CYCLE,
         words,
         blame=blame and blame.location,
@@ -37,27 +37,18 @@ def explain_cycle(
 
 def shortest_loop(heap: Heap, references: list[Reference], is_hidden: bool) -> list[Reference]:
     """For a hidden cycle it goes through a reference that the collector cannot see, since that is the trouble."""
-    outgoing: dict[int, list[Reference]] = defaultdict(list)
+    targets: dict[int, list[object]] = defaultdict(list)
     for ref in references:
-        outgoing[id(ref.source)].append(ref)
+        targets[id(ref.source)].append(ref.target)
     starts = [s for s in references if not (_is_node(heap, s.source) and _is_node(heap, s.target))]
     if is_hidden:
         starts = [s for s in starts if not heap.shape(s.source).collector_sees(s.source, s.target)] or starts
-    return min((_way_back(outgoing, start) for start in starts[:_MOST_TRIES]), key=len)
-
-
-def _way_back(outgoing: dict[int, list[Reference]], first: Reference) -> list[Reference]:
-    arrivals = {id(first.target): first}
-    queue = deque([first.target])
-    while id(first.source) not in arrivals:
-        for ref in outgoing[id(queue.popleft())]:
-            if id(ref.target) not in arrivals:
-                arrivals[id(ref.target)] = ref
-                queue.append(ref.target)
-    refs = [arrivals[id(first.source)]]
-    while refs[-1] is not first:
-        refs.append(arrivals[id(refs[-1].source)])
-    return refs[::-1]
+    ways_back = (
+        (ref, Search([ref.target], lambda obj: targets[id(obj)], goal=ref.source).path(ref.source))
+        for ref in starts[:_MOST_TRIES]
+    )
+    first, way_back = min(ways_back, key=lambda pair: len(pair[1]))
+    return [first, *heap.along(way_back)]
 
 
 def _closing(heap: Heap, blamer: Blamer, loop: list[Reference]) -> tuple[int, Blame | None]:

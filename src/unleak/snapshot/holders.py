@@ -1,11 +1,11 @@
 """Who holds the most just now, and who holds one object."""
 
 import itertools
-from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from unleak.findings import Holder
 from unleak.heap import notebooks, passive
+from unleak.heap.graph import Search
 from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import HOST, Role
 from unleak.heap.sites import Reference, Site
@@ -18,7 +18,7 @@ from unleak.snapshot.cycles import shortest_loop
 
 _SMALLEST = 10_000
 _MOST_OF = 0.8
-_MOST_EDGES = 2_000
+_MOST_ABOVE = 2_000
 _CYCLES = {
     Anchor.WAITING_CYCLE: "`gc.collect()` frees it.",
     Anchor.HIDDEN_CYCLE: "`gc.collect()` cannot free it, but `unleak.collect()` may.",
@@ -124,34 +124,27 @@ def _cycle(snapshot: Snapshot, root: Root, entry: object, devices: dict[str, int
 
 
 def _routes(heap: Heap, obj: object) -> Iterator[list[Reference]]:
-    referrers: dict[int, list[Reference]] = defaultdict(list)
-    for site in heap.sites.values():
-        for source in site.objects if site.root.anchor in (Anchor.GLOBAL, Anchor.LOCAL) else ():
-            is_root, seen = type(source) is Root, set()
-            for label, target in heap.edges(source):
-                if target in heap and (is_root or id(target) not in seen):
-                    seen.add(id(target))
-                    referrers[id(target)].append(Reference(source, label, target))
+    """The walk's own route to `obj`, then one through each reference above `obj` that no earlier route has shown."""
     first = heap.route(obj)
     yield first
     shown = set(map(_key, first))
-    onward: dict[int, list[Reference]] = {id(obj): []}
-    queue = deque([obj])
-    for _ in range(_MOST_EDGES):
-        if not queue:
-            return
-        for ref in referrers[id(queue.popleft())]:
-            rest = [ref, *onward[id(ref.target)]]
-            if id(ref.source) not in onward:
-                onward[id(ref.source)] = rest
-                queue.append(ref.source)
-            is_within_graph = all(heap.shape(end).role is Role.NODE for end in (ref.source, ref.target))
-            if _key(ref) in shown or is_within_graph:
-                continue
-            route = heap.route(ref.source) + rest
-            if len({id(part.target) for part in route}) == len(route):
-                shown.update(map(_key, route))
-                yield route
+    above = Search([obj], heap.referrers, most=_MOST_ABOVE)
+    for ref in (ref for target in above for ref in _references_to(heap, target)):
+        is_within_graph = all(heap.shape(end).role is Role.NODE for end in (ref.source, ref.target))
+        if _key(ref) in shown or is_within_graph:
+            continue
+        labelled = ref if ref.label else heap.reference(ref.source, ref.target)
+        route = [*heap.route(ref.source), labelled, *heap.along(above.path(ref.target)[::-1])]
+        if len({id(part.target) for part in route}) == len(route):  # it does not go round a cycle
+            shown.update(map(_key, route))
+            yield route
+
+
+def _references_to(heap: Heap, target: object) -> Iterator[Reference]:
+    """One from each variable, and one from each object. The latter has no label, which may be slow to look up."""
+    for source in heap.referrers(target):
+        labels = [name for name, value in source.edges if value is target] if type(source) is Root else [""]
+        yield from (Reference(source, label, target) for label in labels)
 
 
 def _key(ref: Reference) -> tuple[int, str, int]:

@@ -34,6 +34,7 @@ _MOST_BLOCKS, _MOST_BLOCKS_WHILE_PAUSED = 100_000_000, 10_000_000  # an object i
 _LIBRARY_BLOCKS = 3_000_000  # about what the frameworks' own objects take, which are not walked
 _BYTES_PER_BLOCK = 150  # that a walk takes, with the pages that it makes a copy duplicate
 _MANY_SKIPPED = 100_000  # items, whose pages a proof must not make a copy duplicate by a full collection
+_TOTALS_ONLY = "so unleak measured total memory only, and cannot name the variable."
 
 
 def roots(copied: dict[int, FrameType] | None, subjects: Sequence[Root]) -> Iterator[list[Root]]:
@@ -109,9 +110,9 @@ def too_large(free_memory: int, is_copy: bool) -> str:
     """Why the heap must not be walked, if it must not."""
     blocks, most = sys.getallocatedblocks(), _MOST_BLOCKS if is_copy else _MOST_BLOCKS_WHILE_PAUSED
     if blocks > most:
-        return f"Python's heap has over {most:,} blocks, too many to walk, so only the meters were read."
+        return f"Python's heap has over {most:,} blocks, too many to inspect, {_TOTALS_ONLY}"
     if (blocks - _LIBRARY_BLOCKS) * _BYTES_PER_BLOCK > free_memory:
-        return "There was too little free memory to walk Python's heap, so only the meters were read."
+        return f"There was too little free memory to inspect Python's heap, {_TOTALS_ONLY}"
     return ""
 
 

@@ -3,10 +3,8 @@
 import bisect
 import functools
 import gc
-import itertools
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -22,15 +20,15 @@ from unleak.heap.young import Marker
 from unleak.process import allocators
 from unleak.process.meters import NO_EXACT_METER
 from unleak.protocol import NATIVE, Cut, Failure, Growth, Proof, Trial
-from unleak.snapshot.chains import Chains, payload
+from unleak.snapshot.chains import Chains
 from unleak.snapshot.contents import Snapshot, site_totals
 from unleak.snapshot.explain import Basis, Explainer
 from unleak.snapshot.samples import Sample
+from unleak.snapshot.sharing import FEWEST_ITEMS, OtherHolders
 from unleak.thresholds import proof as thresholds
 
 _MOST_TARGETS = 200
 _MOST_THREADS = 60
-_MOST_WALKS = 6
 _MOST_CANDIDATES = 40
 _SECONDS = 20.0
 
@@ -55,17 +53,17 @@ class Prover:
         if allocators.meter() is None:
             return Failure(NO_EXACT_METER)
         devices = [device for device, rate in growth.devices.items() if rate and device != HOST]
-        unmeasured = Failure(f"a copy of the process cannot free or count this memory on {' and '.join(devices)}")
+        unmeasured = Failure(f"a forked copy of the process cannot free or measure memory on {' and '.join(devices)}")
         if devices and not set(devices) <= device_bytes_in_copy().keys():
             return unmeasured
         proof = self._prove(growth)
-        if not proof or max(proof.freed, proof.freed_with_others) >= thresholds.DISPROVED_SHARE * proof.expected:
+        if not proof or max(proof.freed, proof.freed_with_others) >= thresholds.MAJORITY * proof.expected:
             return proof
         # Pinned blocks, and some of a device, are freed only once the driver says that its streams have passed them.
         if devices:
             return unmeasured
         if page_locked_bytes() > thresholds.PROVED_SHARE * proof.expected:
-            return Failure("this may be pinned memory, which a copy of the process cannot free")
+            return Failure("this may be pinned memory, which a forked copy of the process cannot free")
         return proof
 
     def _prove(self, growth: Growth) -> Proof | None:
@@ -95,17 +93,14 @@ class Prover:
     def _frames(self, site: Site, growth: Growth, expected: int) -> Proof:
         """The latest threads' variables that have grown, in all their frames."""
         heap = self._snapshot.heap
-        roots = [
-            root for top in heap.sites.values() if top.parent is None for root in top.objects if type(root) is Root
-        ]
         threads = list(dict.fromkeys(root.innermost for root in site.objects if type(root) is Root))
         chosen = threads[-_MOST_THREADS:]
         grown = {id(obj) for key in growth.gains if key in heap.sites for obj in heap.sites[key].objects}
-        variables = (value for root in roots if root.innermost in chosen for _, value in root.edges)
+        variables = (value for root in heap.roots if root.innermost in chosen for _, value in root.edges)
         ids = tuple({id(value) for value in variables if id(value) in grown and self._is_older(heap, value)})
         (freed,) = self._run(Trial([Cut(ids, broken=ids)], collects=True))  # C holds a thread's own object
-        which = "those frames" if chosen == threads else f"{len(chosen)} of those threads"
-        return Proof(f"Dropping the variables of {which}", freed, expected * len(chosen) // len(threads))
+        which = "these calls" if chosen == threads else f"{len(chosen)} of these threads"
+        return Proof(f"Dropping the local variables of {which}", freed, expected * len(chosen) // len(threads))
 
     def _cycles(self, basis: Basis, expected: int) -> Proof:
         if basis.closing is None:
@@ -117,7 +112,7 @@ class Prover:
         blamed = {id(s.source) for s in older if s.label == closing.label and type(s.source) is type(closing.source)}
         (freed,) = self._run(Trial([Cut(broken=tuple(blamed))], collects=True)) if blamed else [0]
         if freed >= thresholds.PROVED_SHARE * expected:
-            return Proof("Cutting that reference in each cycle", freed, expected)
+            return Proof("Removing that reference from each cycle", freed, expected)
         members = self._snapshot.orphans.in_cycles_from(basis.cycles)
         broken = tuple(id(obj) for obj in members if gc.is_tracked(obj) and id(obj) not in self._made)
         (freed,) = self._run(Trial([Cut(broken=broken)], collects=True))
@@ -133,7 +128,7 @@ class Prover:
             (freed,) = self._run(Trial([cut], collects=True))
         large = next((i for i, ref in enumerate(sample.route) if id(ref.target) in self._snapshot.heap.skipped), None)
         name = Chains(heap).expression(sample.route if large is None else sample.route[: large + 1])
-        return Proof(f"Removing what `{name}` has gained", freed, expected)
+        return Proof(f"Removing what the loop added to `{name}`", freed, expected)
 
     def _held(self, sample: Sample, growth: Growth, expected: int) -> Proof | None:
         heap = sample.heap
@@ -156,16 +151,16 @@ class Prover:
         (freed,) = self._run(Trial([first]))
         action = f"{'Emptying' if _can_be_emptied(heap, target) else 'Dropping'} `{name}`"
         if first.shortened:
-            action = f"Removing what `{name}` has gained"
-        proof = Proof(f"{action} and its like" if is_cut_short and len(targets) > 1 else action, freed, expected)
+            action = f"Removing what the loop added to `{name}`"
+        proof = Proof(f"{action} and others like it" if is_cut_short and len(targets) > 1 else action, freed, expected)
         if freed >= thresholds.PROVED_SHARE * expected:
             return proof
         found = list(self._other_holders(growth, targets, expected))
         others = [(cut, holder) for cut, holder in found if holder and not _is_part(name, holder.name)]
         passing = [cut for cut, holder in found if not holder or _is_part(name, holder.name)]
         amounts = self._run(Trial([_joined([first, *passing]), *(cut for cut, _ in others)], collects=True))
-        if passing and amounts[0] > freed + thresholds.LATEST_STEP_SHARE * expected:
-            proof = replace(proof, action=f"{proof.action} and the latest step's other results")
+        if passing and amounts[0] > freed:
+            proof = replace(proof, action=f"{proof.action} and other variables that share its memory")
         proof = replace(proof, freed=max(freed, amounts[0]))
         if amounts[-1] - proof.freed < (1 - thresholds.PROVED_SHARE) * expected:
             return proof
@@ -174,42 +169,33 @@ class Prover:
     def _other_holders(
         self, growth: Growth, targets: list[object], expected: int
     ) -> Iterator[tuple[Cut, Holder | None]]:
-        """What else reaches the same memory. Those that the next step overwrites come without a `Holder`."""
-        first = self._snapshot.heap
-        kept = [obj for key in growth.gains if key in first.sites for obj in first.sites[key].objects]
-        weights = {id(obj): payload(first, obj) or first.shape(obj).size(obj) for obj in kept}
-        blocked = list(targets)
-        for _ in range(_MOST_WALKS):
+        """What else keeps the same memory. Variables that the next step overwrites come without a `Holder`."""
+        heap = self._snapshot.heap
+        kept = [obj for key in growth.gains if key in heap.sites for obj in heap.sites[key].objects]
+        others = OtherHolders(heap, kept, targets, thresholds.OTHER_HOLDER_SHARE * expected)
+        for whole, paths in others:
+            if route := self._older_part(heap, whole):
+                obj = route[-1].target
+                edges = (Reference(obj, label, target) for label, target in heap.edges(obj))
+                items = [ref for ref in edges if paths.parent(ref.target) is obj or heap.holder(ref.target) is obj]
+                is_array = heap.shape(whole[-1].target).role is Role.ARRAY
+                yield self._cut(heap, [obj]), self._holder(route, [] if is_array else items, others)
             if time.monotonic() > self._deadline:
                 return
-            heap = self._snapshot.without(blocked)
-            self._note_what_walks_made()
-            shares: Counter[Site] = Counter()
-            for site in heap.sites.values():
-                if weight := sum(weights.get(id(obj), 0) for obj in site.objects):
-                    shares[_holding_site(site)] += weight
-            least = thresholds.OTHER_HOLDER_SHARE * expected
-            holding = [site for site, weight in shares.items() if weight >= least and site.parent]
-            if not holding:
-                return
-            for site in holding:
-                blocked += site.objects
-                if route := self._older_part(heap, heap.route(site.objects[-1])):
-                    older = _site_of(heap, route[-1].target) or site
-                    yield self._cut(heap, older.objects), self._holder(heap, site, route, weights)
 
-    def _holder(self, heap: Heap, site: Site, route: list[Reference], weights: dict[int, int]) -> Holder | None:
-        blamer, obj = self._explainer.blamer(heap), route[-1].target
+    def _holder(self, route: list[Reference], items: list[Reference], others: OtherHolders) -> Holder | None:
+        """The holder at the end of `route`, with its line. None unless it carries memory from step to step."""
+        heap = self._snapshot.heap
+        blamer = self._explainer.blamer(heap)
         below: list[Reference] = []
-        items = [Reference(obj, *edge) for edge in heap.edges(obj) if heap.holder(edge[1]) is obj]
-        if site.role is Role.ARRAY or (items and all(self._explainer.is_of_latest_step(item.target) for item in items)):
+        if all(self._explainer.is_of_latest_step(item.target) for item in items):
             blame = blamer.for_update(route) if blamer.feeds_itself(route) else None
             if blame is None:
                 return None
         else:
-            if len(items) < 3:
+            if len(items) < FEWEST_ITEMS:
                 return None
-            below = [next((item for item in reversed(items) if id(item.target) in weights), items[-1])]
+            below = [next((item for item in reversed(items) if others.is_kept(item.target)), items[-1])]
             blame = blamer.for_growth(route, below)
         chains = Chains(heap, blamer.made_at)
         links, _ = chains.from_root(route, below)
@@ -219,7 +205,7 @@ class Prover:
         blamer = self._explainer.blamer(self._snapshot.heap)
         for cache in (cache for cache in HIDDEN_CACHES if cache.library in sys.modules):
             proof = self._call(cache.emptied_by, expected)
-            if proof.freed >= thresholds.HIDDEN_HOLDER_SHARE * expected:
+            if proof.freed >= thresholds.MAJORITY * expected:
                 blame, chain = blamer.for_function(cache.turned_on_by), (Link("<native>", cache.holder),)
                 found = Finding(Severity.LEAK, Kind.UNBOUNDED_CACHE, cache.explanation, cache.fix, chain=chain)
                 found = replace(found, blame=blame and blame.location, library=cache.library, known_leak=cache.name)
@@ -230,7 +216,7 @@ class Prover:
         for sample, finding in self._explainer.library_holders(growth):
             self._note_what_walks_made()
             (freed,) = self._run(Trial([self._cut(sample.heap, [sample.route[-1].target])], collects=True))
-            if freed >= thresholds.HIDDEN_HOLDER_SHARE * expected:
+            if freed >= thresholds.MAJORITY * expected:
                 name = Chains(sample.heap).expression(sample.route)
                 return Proof(f"Emptying `{name}`", freed, expected, diagnosis=finding)
         return None
@@ -249,7 +235,7 @@ class Prover:
             (freed,) = self._run(Trial([cut], collects=True)) if count else [0]
             return freed - sum(totals[site.key].total for site in sites[:count])
 
-        enough = thresholds.HIDDEN_HOLDER_SHARE * expected
+        enough = thresholds.MAJORITY * expected
         if freed_by(len(sites)) < enough:
             return None
         index = bisect.bisect_left(range(len(sites)), True, key=lambda last: freed_by(last + 1) >= enough)
@@ -267,8 +253,8 @@ class Prover:
         static = {key: heap.skipped[key].static for key in heap.skipped.keys() & map(id, targets)}
         shortened = tuple((key, count) for key, count in static.items() if count)
         targets = [obj for obj in targets[-_MOST_TARGETS:] if not static.get(id(obj)) and self._is_older(heap, obj)]
-        holders = [holder for holder in map(heap.holder, targets) if self._is_older(heap, holder)]
-        return Cut(tuple(map(id, targets)), tuple(map(id, holders)), shortened=shortened)
+        holders = {id(holder) for obj in targets for holder in heap.referrers(obj) if self._is_older(heap, holder)}
+        return Cut(tuple(map(id, targets)), tuple(holders), shortened=shortened)
 
     def _older_part(self, heap: Heap, route: list[Reference]) -> list[Reference]:
         """A framework may hand the walk a copy of what it holds. Then the cut has to be made further up, as it
@@ -283,7 +269,7 @@ class Prover:
         holder = heap.holder(obj)
         if gc.is_tracked(obj) or type(holder) is Root:
             return True
-        return holder is not None and self._is_older(heap, holder) and heap.shape(holder).collector_sees(holder, obj)
+        return holder is not None and heap.shape(holder).collector_sees(holder, obj) and self._is_older(heap, holder)
 
 
 def _joined(cuts: list[Cut]) -> Cut:
@@ -298,13 +284,6 @@ def _site_of(heap: Heap, obj: object) -> Site | None:
 
 def _is_part(expression: str, whole: str) -> bool:
     return expression == whole or expression.startswith((f"{whole}.", f"{whole}["))
-
-
-def _holding_site(site: Site) -> Site:
-    """On the way to `site`, the last one before objects multiply or a graph begins, or else the variable."""
-    path = list(site.lineage())[-2::-1] or [site]
-    pairs = itertools.pairwise(path)
-    return next((above for above, below in pairs if len(below.objects) >= 3 or below.role is Role.NODE), path[0])
 
 
 def _can_be_emptied(heap: Heap, obj: object) -> bool:

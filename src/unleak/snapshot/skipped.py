@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from unleak.heap.queries import owned_bytes, paths_avoiding
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import ITEM, Role
 from unleak.heap.sites import Site
@@ -19,7 +20,9 @@ from unleak.snapshot import samples
 from unleak.snapshot.contents import Snapshot, site_totals
 from unleak.snapshot.samples import Sample
 from unleak.thresholds import skipping as thresholds
+from unleak.thresholds.diagnosis import CONTAINER_SHARE
 from unleak.thresholds.growth import LEAST_ORPHAN_RATE
+from unleak.thresholds.proof import MAJORITY, PROVED_SHARE
 
 _PROBES = 200
 _MOST_CANDIDATES = 4
@@ -54,7 +57,7 @@ class SkippedItems:
             return None
         heap = self._snapshot.in_full
         held = [obj for obj in orphans if obj in heap]
-        if len(held) < thresholds.HELD_SHARE * len(orphans):
+        if len(held) < MAJORITY * len(orphans):
             return None
         # Python tracks an old dict only once it is given such an object, and then it looks young itself.
         objects = [gain for obj in held for gain in self._gains_of(obj)]
@@ -71,10 +74,10 @@ class SkippedItems:
         if growth.is_orphan and self._snapshot.heap.is_sampled:  # items outside the sample, which counts for them
             return 0.0
         share = self._metered_share(growth)
-        is_in_doubt = share < (thresholds.SURE_SHARE if gained else thresholds.DOUBTFUL_SHARE)
+        is_in_doubt = share < (PROVED_SHARE if gained else MAJORITY)
         if not is_in_doubt or not (gained or self._is_shared(growth)):
             return 1.0
-        if share < thresholds.DOUBTFUL_SHARE and share * growth.trend.rate < thresholds.LEAST_METERED_RATE:
+        if share < MAJORITY and share * growth.trend.rate < thresholds.LEAST_METERED_RATE:
             share = 0.0
             if gained:
                 self.replaced.update(filter(None, map(self._skipping_site, gained.objects[-_PROBES:])))
@@ -127,10 +130,11 @@ class SkippedItems:
             return True  # such as old items that were shuffled to the end, or a sample that is not typical
         gaining = [heap.sites[key] for key, gain in growth.gains.items() if key in heap.sites and gain.own > 0]
         weights = [growth.gains[below.key].own for below in gaining]
-        without = self._snapshot.in_full_without(site.objects)
-        shared = [statistics.fmean(obj in without for obj in _spread(below.objects)) for below in gaining]
+        probes = [_spread(below.objects) for below in gaining]
+        elsewhere = paths_avoiding(self._snapshot.in_full, itertools.chain.from_iterable(probes), site.objects)
+        shared = [statistics.fmean(obj in elsewhere for obj in objects) for objects in probes]
         total = sum(weight * share for weight, share in zip(weights, shared, strict=True))
-        return total > thresholds.HELD_SHARE * sum(weights)
+        return total > MAJORITY * sum(weights)
 
     def _skipping_site(self, obj: object) -> int | None:
         skipped, heap = self._snapshot.heap.skipped, self._snapshot.in_full
@@ -144,16 +148,16 @@ class SkippedItems:
         No earlier walk has seen them, so size is all that tells them from static data.
         """
         heap, totals = self._snapshot.in_full, site_totals(self._snapshot.in_full)
-        expected = growth.trend.rate * growth.history[-1][0]
+        # From most of the gain that was measured, to a size of which all the loop's steps explain most.
+        least, most = CONTAINER_SHARE * growth.trend.gain, growth.trend.rate * growth.history[-1][0] / CONTAINER_SHARE
         groups: list[tuple[float, Site, list[object], list[object]]] = []
         for site in heap.sites.values():
-            if totals[site.key].total < thresholds.LEAST_FIT * growth.trend.gain:
+            if totals[site.key].total < least:
                 continue
             if site.parent and any(above.key in self._snapshot.skips for above in site.parent.lineage()):
                 groups.append((totals[site.key].total, site, [], site.objects))
             if site.role is Role.CONTAINER and any(above.key in self._snapshot.skips for above in site.lineage()):
                 groups.append(_extra_items(heap, site))
-        least, most = thresholds.LEAST_FIT * growth.trend.gain, thresholds.MOST_FIT * expected
         fitting = [group for group in groups if least <= group[0] <= most]
         for _, _, holders, objects in sorted(fitting, key=lambda group: len(list(group[1].lineage()))):
             if objects:
@@ -173,7 +177,7 @@ def _extra_items(heap: Heap, site: Site) -> tuple[float, Site, list[object], lis
     edges = ((holder, edge) for holder in holders for edge in shape.edges_after(holder, usual))
     extra = [item for holder, (label, item) in edges if label == ITEM and _is_own(heap, holder, item)]
     probes = _spread(extra)
-    nbytes = len(extra) * statistics.fmean(map(heap.weight, probes)) if probes else 0
+    nbytes = len(extra) * statistics.fmean(owned_bytes(heap, probe) for probe in probes) if probes else 0
     return nbytes, site, holders, [item for item in extra if is_followed(item)]
 
 

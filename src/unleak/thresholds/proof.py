@@ -1,7 +1,7 @@
-"""When a proof holds."""
+"""When a measurement confirms what the walk estimated, and who counts as holding the memory."""
 
-PROVED_SHARE = 0.8  # of the size that the walk found, which is an estimate for all but buffers
-DISPROVED_SHARE, ALLOCATORS_SLACK = 0.5, 4_000  # less than that share, less the bytes that they keep at hand
-OTHER_HOLDER_SHARE = 0.05  # of the memory, that a second holder must reach to be cut too
-LATEST_STEP_SHARE = 0.1  # that the latest step's results must free to be worth a mention
-HIDDEN_HOLDER_SHARE = 0.5  # that dropping a compiled object must free, for it to be the holder
+# The walk's sizes are estimates for everything but buffers, so a measurement of this share of them confirms them.
+PROVED_SHARE = 0.8
+MAJORITY = 0.5  # a suspect explains a growth only if it accounts for most of it
+OTHER_HOLDER_SHARE = 0.05  # of the leaked memory. A second variable that reaches less is not worth naming
+DISPROVED_SHARE, ALLOCATORS_SLACK = MAJORITY, 4_000
