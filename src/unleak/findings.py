@@ -1,7 +1,7 @@
 """The report's data and its JSON form."""
 
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, final
 
@@ -182,10 +182,6 @@ class Finding:
     def of(cls, kind: Kind, advice: Advice, blame: Location | None = None, **fields: Any) -> "Finding":
         """A finding with the kind's default severity, unless `fields` has another."""
         return cls(kind=kind, blame=blame, **{"severity": kind.severity, **advice._asdict(), **fields})
-
-    @classmethod
-    def advised(cls, severity: Severity, kind: Kind, advice: Advice, *others: Any, **named: Any) -> "Finding":
-        return replace(cls(severity, kind, advice.explanation, advice.fix, *others, **named), edits=advice.edits)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ LINES_PER_READING = 20_000  # after which the allocator's log is read, so that i
 MOST_MARKS = 200_000  # lines recorded in one step. After that, only calls of the framework are
 CENSUSES_PER_LINE = 16  # in one step
 CENSUS_SECONDS = 120.0  # for all the censuses of one measurement
-LARGE_CONTAINER, PROBED_ITEMS, PROBED_OBJECTS = 2_000, 40, 1_000  # it is skipped if such a probe finds no array
+LARGE_CONTAINER = 2_000  # items. A census skips a larger one if it finds no array in as many objects of a sample
+PROBED_ITEMS = 40  # that the sample starts from
 
-LARGEST_VIEW_SHARE = 0.5  # of its block. A larger view is not worth copying
 LEAST_SHARE = 0.01  # of the peak, for a finding or a remark
 MOST_LISTED = 8  # entries in any list of the report: findings, modules or variables
 TIMELINE_POINTS = 400  # in the chart of one step
