@@ -48,7 +48,7 @@ class Suspect:
 
     @property
     def collects_callbacks(self) -> bool:
-        """A tape can be callable too, as a JAX pullback is, but it is no callback."""
+        """A tape can be callable too, as a pullback is, but it is no callback."""
         kept = self.sample.kept
         return bool(kept) and _is_callback(kept[0].target) and not self.collects(Role.TAPE)
 
