@@ -1,4 +1,4 @@
-"""Finds, fixes and prevents memory leaks in PyTorch, Warp, Dr.Jit and JAX programs.
+"""Finds, fixes and prevents memory leaks in programs that use automatic differentiation.
 
 PYTEST_DONT_REWRITE: `unleak run` imports this package before pytest starts. Without that word here, pytest warns that
 it cannot rewrite the assertions of its plugin.
