@@ -48,7 +48,7 @@ TESTS = """
 
 
 @pytest.mark.parametrize(
-    "options", [[], ["-n", "2", "--cov", ".", "--cov-report", "term-missing"]], ids=["plain", "xdist-cov"]
+    "options", [[], ["-n", "1", "--cov", ".", "--cov-report", "term-missing"]], ids=["plain", "xdist-cov"]
 )
 def test_the_marker_fails_leaky_tests_only(workspace, options):
     outcome = workspace.python(

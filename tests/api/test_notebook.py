@@ -8,16 +8,26 @@ from conftest import TORCH
 from jupyter_client.manager import KernelManager
 
 
-@pytest.fixture
-def cell(tmp_path, monkeypatch):
-    for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    manager = KernelManager(ip="127.0.0.1")
-    manager.kernel_spec.argv[0] = sys.executable
-    manager.start_kernel(cwd=tmp_path)
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernel")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR"):
+            patch.setenv(name, str(folder))
+        manager = KernelManager(ip="127.0.0.1")
+        manager.kernel_spec.argv[0] = sys.executable
+        manager.start_kernel(cwd=folder)
     client = manager.client()
     client.start_channels()
     client.wait_for_ready(timeout=120)
+    yield client
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def cell(kernel):
+    kernel.execute_interactive("get_ipython().reset(); get_ipython().execution_count = 1", silent=True, timeout=200)
 
     def run(source):
         """Everything that the cell shows, by kind."""
@@ -29,13 +39,12 @@ def cell(tmp_path, monkeypatch):
             shown["html"] += content.get("data", {}).get("text/html", "")
             shown["error"] += content.get("ename", "")
 
-        client.execute_interactive(textwrap.dedent(source).strip(), output_hook=note, timeout=200)
+        kernel.execute_interactive(textwrap.dedent(source).strip(), output_hook=note, timeout=200)
         return shown
 
     assert run(TORCH + "import unleak\n%load_ext unleak") == {"text": "", "html": "", "error": ""}
     yield run
-    client.stop_channels()
-    manager.shutdown_kernel(now=True)
+    run("get_ipython().extension_manager.loaded.discard('unleak')")
 
 
 def test_the_magic_diagnoses_a_cell(cell):
@@ -61,8 +70,9 @@ def test_the_magic_diagnoses_a_cell(cell):
 
 
 def test_a_cell_runs_although_the_watching_cannot_start(cell):
-    cell("import sys; sys.executable = None")
+    cell("import sys; python, sys.executable = sys.executable, None")
     shown = cell("%%unleak\nsum(range(20))")["text"]
+    cell("sys.executable = python")
     assert "unleak could not start" in shown and shown.endswith("190")
 
 

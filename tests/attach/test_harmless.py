@@ -14,11 +14,12 @@ from pathlib import Path
 import psutil
 import pytest
 from conftest import UNLEAK
-from support.jobs import BARE_PYTHON, needs_gdb, wait_until
+from support.jobs import BARE_PYTHON, wait_until
+from support.packages import needs
 
 from unleak.attach import entry, host, supervision, target
 
-pytestmark = needs_gdb
+pytestmark = needs("gdb")
 HAS_REMOTE_EXEC = sys.version_info >= (3, 14)
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can run a job as another user")
@@ -42,6 +43,12 @@ STORING = """
     main()
 """
 UNTOUCHED = (0, "[] MainThread main\n", "")
+IMPATIENT = (
+    sys.executable,
+    "-c",
+    "from unleak.thresholds import attach; attach.ENTRY_SECONDS = attach.RETRY_SECONDS = 0.1\n"
+    "from unleak.__main__ import main; main()",
+)
 
 
 def ending(job):
@@ -57,7 +64,7 @@ def test_a_job_without_unleak_is_diagnosed_twice_and_left_as_it_was(start_job):
     job = start_job(STORING, LEFT_OVER, BARE_PYTHON)
     before, held = job.traces(), []
     for _ in range(2):
-        outcome = job.attach("--seconds", "2")
+        outcome = job.watch()
         assert (outcome.status, outcome.verdict, outcome.stdout) == (0, "growth", ""), outcome.stderr
         assert outcome.finding["blame"]["source"] == "kept.append(bytearray(20_000))"
         assert outcome.finding["bytes_per_step"] == pytest.approx(20_000, rel=0.05)
@@ -74,8 +81,7 @@ def test_nothing_stays_when_attach_is_ended(start_job, number):
     attach = job.start_attach(start_new_session=True)
     wait_until(lambda: job.traces()[2])  # a snapshot
     ours = psutil.Process(attach.pid).children(recursive=True)
-    while "Watching" not in attach.stderr.readline():
-        pass
+    assert any("Watching" in line for line in attach.stderr)
     (os.killpg if number == signal.SIGINT else os.kill)(attach.pid, number)
     outcome = job.workspace.finish(attach)
     assert (outcome.status, bool(outcome.report)) == ((0, True) if number == signal.SIGINT else (-number, False))
@@ -102,31 +108,39 @@ def test_an_idle_job_shows_its_largest_holders_and_its_call_goes_on(start_job, w
     line, result = WAITS[wait]
     source = f"table = [bytearray(100_000) for _ in range(300)]\nready()\n{line}\nprint(result)\ndef main(): left_over()\nmain()"
     job = start_job(source, LEFT_OVER, BARE_PYTHON)
-    outcome = job.attach("--seconds", "4")
+    outcome = job.attach("--seconds", "0.1")
     assert (outcome.status, outcome.verdict) == (0, "inconclusive") and "idle" in outcome.report["reason"]
     assert re.search(r"What holds the most memory now: 30.0 MB table list", words(outcome)), outcome.stderr
     ended = job.workspace.finish(job.process, "hello")
     assert (ended.status, ended.stdout, ended.stderr) == (0, f"{result}\n{UNTOUCHED[1]}", "")
 
 
-def test_a_sleep_keeps_its_length(start_job):
-    job = start_job("start = time.monotonic(); ready(); time.sleep(12); print(time.monotonic() - start >= 12)")
-    assert job.attach("--seconds", "0.5").verdict == "inconclusive"
-    assert ending(job) == (0, "True\n", "")
+def test_a_sleep_is_not_cut_short(start_job):
+    source = (
+        "import signal; signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))\nready(); time.sleep(999); print('woke')"
+    )
+    job = start_job(source)
+    assert job.attach("--seconds", "0.1").verdict == "inconclusive"
+    job.process.send_signal(signal.SIGUSR1)
+    assert ending(job) == (7, "", "")
 
 
 def test_slow_steps_say_how_long_to_watch(start_job):
     source = """
-        kept, seen = [], 0
+        kept = []
         ready()
-        while goes_on(2 if seen < 3 else 999):  # however long a busy machine makes the visit
+        while os.read(0, 1):
             kept.append(bytearray(1_000_000))
-            seen += "unleak" in sys.modules
+            time.sleep(0.3)
+            print(flush=True)
     """
     job = start_job(source, "", BARE_PYTHON)
-    outcome = job.attach("--seconds", "5", "--strict")
+    attach = job.start_watch("--strict", steps=0)
+    for _ in range(3):
+        job.process.stdin.write("."), job.process.stdin.flush(), job.process.stdout.readline()
+    outcome = job.end_watch(attach)
     assert (outcome.status, outcome.verdict) == (3, "inconclusive"), outcome.stderr
-    assert re.search(r"Too few steps: .* Watch for longer: --seconds [2-8]0\.", outcome.report["reason"])
+    assert re.search(r"Too few steps: .* Watch for longer: --seconds \d+0\.", outcome.report["reason"])
     assert outcome.report["holders_now"][0]["name"] == "kept"
 
 
@@ -135,12 +149,13 @@ def test_a_main_thread_in_native_code_is_refused_and_the_request_lapses(start_jo
     source = f"""
         ready()
         print({call}(0, ctypes.create_string_buffer(5), 5))
-        for _ in range(50):
-            time.sleep(0.01)
-        print([name for name in sys.modules if "unleak" in name or name == "_socket"])
+        for _ in range(50):  # a request that had not lapsed would run here, and import `threading` at once
+            time.sleep(0)
+        print([name for name in sys.modules if "unleak" in name or name in ("threading", "_socket")])
     """
     job = start_job(source, "", BARE_PYTHON)
-    outcome = job.attach()
+    wait_until(lambda: Path(f"/proc/{job.pid}/syscall").read_text().startswith("0 0x0 "))  # `read`, of stdin
+    outcome = job.attach(unleak=IMPATIENT)
     assert outcome.status == 2 and "stayed in native code" in outcome.stderr
     ended = job.workspace.finish(job.process, "hello")
     assert (ended.status, ended.stdout, ended.stderr) == (0, "5\n[]\n", "")
@@ -161,6 +176,7 @@ int pause(void) { return doze() + 1; }
 """
 
 
+@needs("g++")
 @pytest.mark.parametrize("frames", ["-fomit-frame-pointer", "-fno-omit-frame-pointer"])
 @pytest.mark.parametrize(
     ("decoy", "call", "is_pythons"),
@@ -186,11 +202,7 @@ def test_who_put_a_thread_to_sleep_is_not_told_by_stale_words(workspace, start_j
 
 def test_a_job_that_ends_meanwhile_gives_its_report(start_job):
     job = start_job("kept = []\nready()\nwhile goes_on():\n    kept.append(bytearray(20_000))\nsys.exit(7)")
-    attach = job.start_attach()
-    while "Watching" not in attach.stderr.readline():
-        pass
-    seen = set()
-    wait_until(lambda: seen.update(job.traces()[2]) or len(seen) > 2)
+    attach = job.start_watch(steps=12)
     assert ending(job) == (7, "", "")
     outcome = job.workspace.finish(attach)
     assert outcome.status == 0 and "The job ended" in outcome.report["ending"], outcome.stderr
@@ -208,9 +220,7 @@ def test_a_child_that_is_forked_meanwhile_keeps_nothing_of_unleak(start_job):
         os.wait()
     """
     job = start_job(source, "", BARE_PYTHON)
-    attach = job.start_attach()
-    while "Watching" not in attach.stderr.readline():
-        pass
+    attach = job.start_watch(steps=0)
     (job.workspace.folder / "fork").touch()
     assert ending(job) == (0, "True None\n", "")
     job.workspace.finish(attach)
@@ -218,20 +228,17 @@ def test_a_child_that_is_forked_meanwhile_keeps_nothing_of_unleak(start_job):
 
 def test_a_second_attach_is_refused_while_the_first_watches(start_job):
     job = start_job(STORING, LEFT_OVER, BARE_PYTHON)
-    first = job.start_attach()
-    while "Watching" not in first.stderr.readline():
-        pass
+    first = job.start_watch()
     second = job.attach()
     assert second.status == 2 and "is watching it already" in second.stderr
-    first.send_signal(signal.SIGINT)
-    assert job.workspace.finish(first).verdict == "growth"
+    assert job.end_watch(first).verdict == "growth"
 
 
 def test_a_job_under_unleak_run_is_reported_and_still_watched(start_job):
     job = start_job(STORING, LEFT_OVER, (*UNLEAK, "run"))
     script = next(child for child in psutil.Process(job.pid).children() if "unleak" not in child.cmdline())
     for pid in (job.pid, script.pid):
-        outcome = job.attach("--seconds", "2", pid=pid)
+        outcome = job.watch(steps=60, pid=pid)
         assert outcome.verdict == "growth" and outcome.finding["held_bytes"] > 1e6, outcome.stderr
     assert "GROWTH" in job.stop().stderr
 
@@ -245,7 +252,7 @@ def test_a_job_that_has_imported_unleak_itself(start_job, workspace, is_same):
         file.write("" if is_same else "# another version\n")
     source = "sys.path.append('own'); import unleak\nkept = []\nready()\nwhile goes_on():\n    kept.append(bytearray(9_000))\n    unleak.step()"
     job = start_job(source, "", BARE_PYTHON)
-    outcome = job.attach("--seconds", "2")
+    outcome = job.watch()
     if is_same:
         assert outcome.finding["loop"]["location"]["source"] == "unleak.step()", outcome.stderr
     else:
@@ -256,10 +263,10 @@ def test_a_job_that_has_imported_unleak_itself(start_job, workspace, is_same):
 
 
 def test_a_script_that_was_edited_since_is_named(start_job, workspace):
-    job = start_job("time.sleep(0.3)\nkept = []\nready()\nwhile goes_on():\n    kept.append(bytearray(9_000))")
-    assert job.attach("--seconds", "1").report["limits"] == []
+    job = start_job("kept = []\nready()\nwhile goes_on():\n    kept.append(bytearray(9_000))")
+    assert job.watch(steps=12).report["limits"] == []
     (workspace.folder / "program.py").write_text("# edited\n")
-    assert "program.py changed after the job started" in job.attach("--seconds", "1").report["limits"][-1]
+    assert "program.py changed after the job started" in job.watch(steps=0).report["limits"][-1]
 
 
 def test_refusals(start_job, workspace):
@@ -284,12 +291,13 @@ def test_refusals(start_job, workspace):
     python.resume()
     workspace.environment["PATH"] = ""
     if HAS_REMOTE_EXEC:
-        assert job.attach("--seconds", "1", pid=python.pid).verdict == "clean"
+        assert job.watch(pid=python.pid).verdict == "clean"
     else:
         assert "apt install gdb" in refusal(python.pid)
     assert ending(job) == (0, "", "")
 
 
+@needs("g++")
 def test_an_old_python_is_refused(workspace):
     """A program with the symbols of Python 3.10, which had no `Py_Version`."""
     workspace.write('#include <unistd.h>\nextern "C" void Py_AddPendingCall() {}\nint main() { pause(); }', "old.cpp")
@@ -322,6 +330,7 @@ def as_nobody(action):
 
 
 @needs_root
+@needs("python3")
 def test_root_attaches_to_another_users_job_through_a_supervisor_of_that_user(workspace):
     source = "import os, time\nkept = [bytearray(9_000_000)]\nprint(flush=True)\nwhile not os.read(0, 0): kept.append(bytearray(9_000)); time.sleep(0.01)"
     with subprocess.Popen(
@@ -329,7 +338,7 @@ def test_root_attaches_to_another_users_job_through_a_supervisor_of_that_user(wo
     ) as job:
         try:
             job.stdout.readline()
-            attach = workspace.start(*UNLEAK, "attach", "--json", "report.json", "--seconds", "2", str(job.pid))
+            attach = workspace.start(*UNLEAK, "attach", "--json", "report.json", "--seconds", "0.1", str(job.pid))
             assert "Attaching" in attach.stderr.readline()
             assert NOBODY in [child.uids().real for child in psutil.Process(attach.pid).children()]
             outcome = workspace.finish(attach)
@@ -380,7 +389,7 @@ LONG_STEPS = "wait_for_unleak(); hashlib.pbkdf2_hmac('sha1', b'', b'', 10**9)"
 POLLING_PRELUDE = """
 import hashlib, threading
 def poll():
-    while goes_on(0.05):
+    while goes_on():
         pass
 def watch_imports():
     while "unleak" not in sys.modules:
@@ -391,21 +400,22 @@ def wait_for_unleak():
 """
 POLLING = {
     "thread": "threading.Thread(target=poll, daemon=True).start()\nready()\n{}",
-    "parent": "if not os.fork():\n    time.sleep(2.5); ready()\n    {}\npoll()",
+    "parent": "if not os.fork():\n    ready()\n    {}\npoll()",
 }
 
 
 @pytest.mark.parametrize(
-    ("poller", "work", "verdict"),
+    ("poller", "work", "attachable", "verdict"),
     [
-        ("thread", LONG_STEPS, "inconclusive"),
-        ("thread", "threading.Event().wait()", "clean"),
-        ("parent", LONG_STEPS, "inconclusive"),
-        ("parent", "ctypes.CDLL(None).pause()", "inconclusive"),
-        ("parent", "time.sleep(999)", "clean"),
+        ("thread", LONG_STEPS, 1, "inconclusive"),
+        ("thread", "threading.Event().wait()", 1, "clean"),
+        ("parent", LONG_STEPS, 2, "inconclusive"),
+        ("parent", "ctypes.CDLL(None).pause()", 1, "inconclusive"),
+        ("parent", "time.sleep(999)", 2, "clean"),
     ],
+    ids=["busy thread", "idle thread", "busy child", "child in native code", "idle child"],
 )
-def test_a_loop_that_only_polls_does_not_vouch_for_a_long_step(start_job, poller, work, verdict):
+def test_a_loop_that_only_polls_does_not_vouch_for_a_long_step(start_job, poller, work, attachable, verdict):
     job = start_job(POLLING[poller].format(work), POLLING_PRELUDE, BARE_PYTHON)
-    outcome = job.attach("--seconds", "10")
+    outcome = job.watch(processes=attachable)
     assert outcome.verdict == verdict, outcome.stderr

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.packages import needs
 
 ROOT = Path(__file__).parents[2]
 
@@ -50,7 +51,7 @@ def test_a_full_disk_still_gives_the_report_on_the_terminal(workspace):
     assert "inconclusive" in outcome.stderr and "No space left" in outcome.stderr
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("form", ["wheel", "sdist", pytest.param("git", marks=needs("git"))])
 def test_each_form_of_the_package_finds_a_leak_outside_the_checkout(workspace, form):
     target, project = workspace.folder / "installed", workspace.folder / "project"
     shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))

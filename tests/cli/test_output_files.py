@@ -40,8 +40,8 @@ def test_a_file_that_is_no_such_report_is_refused_before_the_job_starts(user, ar
 def test_an_empty_file_and_an_earlier_report_are_replaced(workspace):
     shutil.copy(SAVED, workspace.folder / "old.json")
     workspace.write("", "old.html"), workspace.write("", "old.diff"), workspace.write(VIEWS)
-    for command in ("peak", "run", "peak"):
-        assert workspace.unleak(command, "--json", "old.json", "--html", "old.html", "program.py").status in (0, 3)
+    for command, status in (("peak", 0), ("run", 3), ("peak", 0)):
+        assert workspace.unleak(command, "--json", "old.json", "--html", "old.html", "program.py").status == status
         assert ("peak" in json.loads((workspace.folder / "old.json").read_text())) == (command == "peak")
         assert ("PEAK" in (workspace.folder / "old.html").read_text()) == (command == "peak")
     for _ in range(2):

@@ -6,6 +6,7 @@ import psutil
 import pytest
 from conftest import TORCH, UNLEAK
 from support.limits import GB, container
+from support.packages import needs
 
 from unleak.supervisor.budget import budget
 
@@ -18,9 +19,9 @@ for step in range(30):
 REWRITES = """
     import time, numpy as np
     state, kept = np.ones(100_000_000), []
-    for step in range(40):
+    for step in range(14):
         for part in np.split(state, 20):
-            part += 1
+            part[::512] += 1  # in every page
             time.sleep({pause})
         kept.append(np.ones(10_000))
 """
@@ -37,7 +38,7 @@ def most_memory(process):
                 most = max(most, total)
         except psutil.Error:
             pass
-        time.sleep(0.01)
+        time.sleep(0.05)
     return most
 
 
@@ -150,6 +151,7 @@ def test_a_program_that_closes_its_descriptors(workspace):
     assert "closed unleak's connection" in outcome.report["limits"][0]
 
 
+@needs("libibverbs1")
 @pytest.mark.parametrize("is_safe", [False, True])
 def test_no_fork_where_it_would_corrupt_memory_that_a_network_card_uses(workspace, is_safe):
     workspace.write("", "infiniband/uverbs0")

@@ -1,11 +1,12 @@
 """Memory that glibc's malloc does not count: other allocators, shared mappings and devices."""
 
-import glob
-
 import pytest
 from conftest import TORCH
+from support.packages import require
 
-ALLOCATORS = {"jemalloc": "libjemalloc.so.2", "tcmalloc": "libtcmalloc_minimal.so.4", "mimalloc": "libmimalloc.so.2"}
+from unleak.process.meters import NO_EXACT_METER
+
+ALLOCATORS = {"jemalloc": "libjemalloc2", "tcmalloc": "libtcmalloc-minimal4", "mimalloc": "libmimalloc2.0"}
 NATIVE = """
     import ctypes
     libc = ctypes.CDLL(None)
@@ -25,7 +26,7 @@ KEPT = """
 
 @pytest.fixture(params=ALLOCATORS)
 def allocator(request, workspace):
-    (workspace.environment["LD_PRELOAD"],) = glob.glob(f"/usr/lib/*/{ALLOCATORS[request.param]}")
+    workspace.environment["LD_PRELOAD"] = require(ALLOCATORS[request.param])
     return request.param
 
 
@@ -39,10 +40,11 @@ def test_a_native_leak_under_another_allocator(workspace, allocator):
 
 
 def test_a_proof_under_another_allocator_is_right_or_absent(workspace, allocator):
-    outcome = workspace.run(workspace.write(KEPT, prelude=TORCH))
+    source = "import numpy\nheads = []\nfor step in range(30):\n    heads.append(numpy.ones(20_000)[:2])\n"
+    outcome = workspace.run(workspace.write(source))
     finding = outcome.finding
     if allocator == "mimalloc":
-        assert finding["proof"] == "" and "No proof could be made: this allocator" in outcome.report["limits"][-1]
+        assert finding["proof"] == "" and NO_EXACT_METER in outcome.report["limits"][-1]
     else:
         assert finding["proved_bytes"] >= 0.8 * finding["bytes_per_step"] * finding["proved_step"], outcome.stderr
 

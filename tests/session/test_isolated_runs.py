@@ -39,23 +39,24 @@ def fill_inbox(folder, count, size):
         np.save(folder / "inbox" / f"{number:03}.npy", np.full(size, number))
 
 
-def test_peak_keeps_the_checkpoint_that_a_finally_block_would_replace(user, tmp_path_factory):
-    user.workspace.write("trained", "model.pt")
+@pytest.fixture
+def user(workspace):
+    """The harder case. `test_overlay.py` shows that files are isolated in the same way for every user."""
+    return User(workspace, is_confined=True)
+
+
+def test_peak_keeps_the_checkpoint_that_a_finally_block_would_replace_and_the_script_ends(user, tmp_path_factory):
+    user.workspace.write("trained", "model.pt"), user.workspace.write("shard", "staged/0")
+    user.workspace.write(SAVES_IN_FINALLY, prelude=TORCH)
     user.own(reports := tmp_path_factory.mktemp("reports"))
     saved = "--json", reports / "peak.json", "--html", reports / "peak.html"
-    outcome = user.isolated("peak", *saved, user.workspace.write(SAVES_IN_FINALLY, prelude=TORCH))
-    assert outcome.status == 0 and "PEAK" in outcome.stderr, outcome.stderr
+    outcome = user.isolated("peak", *saved, "--", "bash", "-ec", "python program.py; echo went on; rm -r staged")
+    assert (outcome.status, outcome.stdout) == (0, "") and "PEAK" in outcome.stderr, outcome.stderr
     files = json.loads((reports / "peak.json").read_text())["withheld"]["files"]
     assert [(file["path"], file["change"]) for file in files] == [(str(user.folder / "model.pt"), "changed")]
     shown = " ".join(user.unleak("report", reports / "peak.json").stdout.split())
     for text in (said(outcome), shown, (reports / "peak.html").read_text()):
         assert "would have overwritten model.pt" in text and "--allow-network" not in text
-
-
-def test_a_script_does_not_go_on_after_peak_has_stopped_its_python(user):
-    user.workspace.write("shard", "staged/0"), user.workspace.write(SAVES_IN_FINALLY, prelude=TORCH)
-    outcome = user.isolated("peak", "--", "bash", "-ec", "python program.py; echo went on; rm -r staged")
-    assert (outcome.status, outcome.stdout) == (0, "") and "PEAK" in outcome.stderr, outcome.stderr
 
 
 def test_peak_consumes_no_input(user):
@@ -99,18 +100,18 @@ def test_a_rejected_edit_leaves_no_model_behind(user):
 
 def test_no_trial_resumes_from_the_checkpoint_of_another(user):
     source = """
-    import os
-    start, history = torch.load("resume.pt") if os.path.exists("resume.pt") else 0, []
+    import os, numpy as np
+    start, history = np.load("resume.npy") if os.path.exists("resume.npy") else 0, []
     for step in range(start, 40):
-        history.append(model(batch()).square().mean())
-        torch.save(step + 1, "resume.pt")
-    print(float(history[-1]))
+        history.append(np.full(50_000, step)[:2])
+        np.save("resume.npy", step + 1)
+    print(history[-1])
     """
-    outcome = user.isolated("fix", user.workspace.write(source, prelude=TORCH))
+    outcome = user.isolated("fix", user.workspace.write(source))
     assert outcome.status == 0 and "FIXED, from" in outcome.stderr, outcome.stderr
 
 
-def test_ranks_and_their_workers_share_memory_and_a_loopback(workspace):
+def test_ranks_and_their_workers_share_memory_and_a_loopback(user):
     source = """
     torch.distributed.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(model)
@@ -119,9 +120,7 @@ def test_ranks_and_their_workers_share_memory_and_a_loopback(workspace):
         optimizer.zero_grad(), model(inputs).square().mean().backward(), optimizer.step()
     """
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"
-    outcome = User(workspace, is_confined=True).isolated(
-        "peak", "--", *torchrun, workspace.write(source, prelude=TORCH)
-    )
+    outcome = user.isolated("peak", "--", *torchrun, user.workspace.write(source, prelude=TORCH))
     assert outcome.status == 0 and "the highest of 2" in said(outcome), outcome.stderr
 
 

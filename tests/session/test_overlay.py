@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from conftest import UNLEAK
+from support.packages import needs
 from support.users import PROGRAMS, User, contents, refusing, said
 
 from unleak.session.isolation import syscalls
@@ -58,6 +59,7 @@ for i in $(seq 1500); do : > many/new-$i; done && rm many/old-1?? && ls many | w
 """
 
 
+@needs("g++", "git")
 def test_everyday_commands_behave_as_on_real_files(user):
     printed = []
     for side in ("real", "isolated"):
@@ -140,23 +142,36 @@ def test_a_large_file_is_not_copied_to_be_read_or_moved_and_its_holes_stay_holes
     assert outcome.stdout == f"{inode} {inode} b'head'\n{1 << 40} b'tail' True\n", outcome.stderr
 
 
-def test_the_job_may_do_only_what_the_user_may(workspace):
+OWN_FILES = {
+    "open('locked/new', 'w')": errno.EACCES,
+    "os.remove('locked/file')": errno.EACCES,
+    "open('read-only', 'a')": errno.EACCES,
+}
+ROOTS_FILES = {
+    "os.mkdir('roots/new')": errno.EACCES,
+    "os.chmod('roots/roots-shared', 0o600)": errno.EPERM,
+    "open('roots/roots-shared', 'a').write('x')": 1,
+}
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can make files that belong to another user")
+
+
+@pytest.mark.parametrize("attempts", [OWN_FILES, pytest.param(ROOTS_FILES, marks=needs_root)], ids=["own", "root's"])
+def test_the_job_may_do_only_what_the_user_may(workspace, attempts):
     user = User(workspace, is_confined=True)
-    for name in ("locked/file", "read-only", "roots-shared"):
+    for name in ("locked/file", "read-only", "roots/roots-shared"):
         workspace.write("", name)
-    for name, mode in (("locked", 0o555), ("read-only", 0o444), ("roots-shared", 0o666)):
+    for name, mode in (("locked", 0o555), ("read-only", 0o444), ("roots", 0o755), ("roots/roots-shared", 0o666)):
         (user.folder / name).chmod(mode)
     source = """
-    import os
-    for attempt in ("open('locked/new', 'w')", "os.remove('locked/file')", "open('read-only', 'a')", "os.mkdir('/etc/new')",
-                    "os.chmod('/etc/passwd', 0o666)", "open('roots-shared', 'a').write('x')"):
+    import os, sys
+    for attempt in sys.argv[1:]:
         try:
             print(eval(attempt))
         except OSError as error:
             print(error.errno)
     """
-    outcome = user.isolated("peak", workspace.write(source))
-    assert list(map(int, outcome.stdout.split())) == [*[errno.EACCES] * 4, errno.EPERM, 1]
+    outcome = user.isolated("peak", workspace.write(source), *attempts)
+    assert list(map(int, outcome.stdout.split())) == list(attempts.values())
 
 
 def test_the_tracer_alone_is_enough_on_a_kernel_without_landlock(workspace):
@@ -187,6 +202,7 @@ def test_the_jobs_output_reaches_a_log_by_any_name(workspace):
     assert (workspace.folder / "log").read_text() == "one\ntwo\n"
 
 
+@needs("g++")
 @pytest.mark.parametrize(("column", "header"), [(0, "asm/unistd.h"), (1, "asm-generic/unistd.h")])
 def test_the_numbers_of_the_calls_are_the_kernels(column, header):
     wanted = "-D__ARCH_WANT_NEW_STAT", "-D__ARCH_WANT_RENAMEAT"

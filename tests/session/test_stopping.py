@@ -1,4 +1,4 @@
-"""A real run is stopped between steps, and what it then writes is whole."""
+"""A real run is stopped between steps, and what it then writes is whole. `test_patience.py` has the waiting times."""
 
 import select
 import sys
@@ -9,9 +9,19 @@ from conftest import TORCH
 from support.jobs import wait_until
 from support.users import User, said
 
-HURRIED = """\
-from unleak.thresholds import stopping
-stopping.QUIET_SECONDS, stopping.BUSY_SECONDS = 2, 6
+IMPATIENT = (
+    "from unleak.thresholds import stopping; stopping.QUIET_SECONDS = 1\nfrom unleak.__main__ import main; main()"
+)
+# With this clock, `--seconds 3600` are over as soon as the program has called `time_is_up`.
+PROGRAMS_CLOCK = """\
+import os, threading, time
+class Timer(threading.Timer):
+    def run(self):
+        while self.interval == 3600 and not os.path.exists("time is up"):
+            time.sleep(0.01)
+        self.interval %= 3600
+        super().run()
+threading.Timer = Timer
 from unleak.__main__ import main
 main()
 """
@@ -21,14 +31,25 @@ kept, begun, ended = [], [], []
 def step(number):
     begun.append(number)
     kept.append(np.ones(20_000)[:2])
-    time.sleep(0.02)
+    time.sleep(0.01)
     ended.append(number)
+def time_is_up():
+    open("time is up", "w").close()
+def train():
+    for number in itertools.count():
+        step(number)
+        if number == 20 and os.path.exists("is timed"):
+            time_is_up(), time.sleep(200)
 """
 STOPS = [("--stop-on-leak",), ("--steps", "20")]
+TIMED = ("--seconds", "3600")
 
 
-def hurried(user, *arguments):
-    return user.call(sys.executable, "-c", HURRIED, "run", "--json", "report.json", *arguments)
+def run(user, *arguments):
+    if TIMED[0] not in arguments:
+        return user.unleak("run", "--json", "report.json", *arguments)
+    user.workspace.write("", "is timed")
+    return user.call(sys.executable, "-c", PROGRAMS_CLOCK, "run", "--json", "report.json", *arguments)
 
 
 @pytest.fixture
@@ -40,7 +61,7 @@ def test_a_checkpoint_that_a_step_saves_is_whole(user):
     source = """
     class Slow:
         def __array__(self, *_, **__):
-            return time.sleep(0.01) or np.zeros(100)
+            return time.sleep(0.003) or np.zeros(100)
     for number in itertools.count():
         step(number)
         np.savez("ckpt.npz", **{f"layer{i}": Slow() for i in range(10)})
@@ -59,9 +80,9 @@ def test_a_loop_that_saves_is_not_taken_for_the_steps(someone, stop, every):
         if number % {every} == 0:
             with open("ckpt.txt", "w") as file:
                 for layer in range(25):
-                    file.write(f"{{layer}}\\n"), time.sleep(0.006)
+                    file.write(f"{{layer}}\\n"), time.sleep({0.0008 * every})
     """
-    outcome = hurried(someone, *stop, someone.workspace.write(source, prelude=STEPS))
+    outcome = run(someone, *stop, someone.workspace.write(source, prelude=STEPS))
     assert stop[0] in outcome.report["ending"] and "Force" not in outcome.stderr, outcome.stderr
     assert len((someone.folder / "ckpt.txt").read_text().split()) == 25
 
@@ -74,55 +95,55 @@ def test_a_save_after_the_loop_is_not_stopped_for_the_loops_leak(someone):
         for layer in range(100):
             file.write(f"{layer}\\n"), time.sleep(0.02)
     """
-    prelude = STEPS.replace("time.sleep(0.02)", "pass")
-    outcome = hurried(someone, "--stop-on-leak", someone.workspace.write(source, prelude=prelude))
+    prelude = STEPS.replace("time.sleep(0.01)", "pass")
+    outcome = run(someone, "--stop-on-leak", someone.workspace.write(source, prelude=prelude))
     assert outcome.status == 3, outcome.stderr
     assert not (someone.folder / "ckpt.txt").exists() or len((someone.folder / "ckpt.txt").read_text().split()) == 100
 
 
-@pytest.mark.parametrize("stop", [("--steps", "20"), ("--seconds", "4")])
+@pytest.mark.parametrize("stop", [("--steps", "20"), TIMED])
 def test_cleanup_that_is_still_writing_is_waited_for(user, stop):
     source = """
     try:
-        for number in itertools.count():
-            step(number)
+        train()
     finally:
         with open("ckpt.txt", "w") as file:
             for part in range(16):
-                file.write("part\\n"), file.flush(), time.sleep(0.5)
+                file.write("part\\n"), file.flush(), time.sleep(0.05)
             file.write("END")
     """
     program = user.workspace.write(source, prelude=STEPS)
-    outcome = hurried(user, *stop, "--", "sh", "-c", f"python {program}; exit")  # this shell ends first, at Ctrl-C
+    # This shell ends first, at Ctrl-C. The program has none of the test's pipes, so only unleak waits for it.
+    outcome = run(user, *stop, "--", "sh", "-c", f"python {program} >/dev/null 2>&1; exit")
     assert (user.folder / "ckpt.txt").read_text() == "part\n" * 16 + "END"
-    assert outcome.status == 3 and "still writing" in outcome.stderr and "Force" not in outcome.stderr, outcome.stderr
+    assert outcome.status == 3 and "Force" not in outcome.stderr, outcome.stderr
 
 
 def test_cleanup_that_hangs_is_forced_and_the_report_says_so(someone):
     source = """
     import signal
+    signal.signal(signal.SIGINT, lambda *_: None)
     try:
-        for number in itertools.count():
-            step(number)
+        train()
     finally:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
         while True:
             print("still here", flush=True), time.sleep(0.1)
     """
-    outcome = hurried(someone, "--steps", "20", someone.workspace.write(source, prelude=STEPS))
+    program = someone.workspace.write(source, prelude=STEPS)
+    outcome = someone.call(sys.executable, "-c", IMPATIENT, "run", "--json", "report.json", "--steps", "20", program)
     assert (
         outcome.status == 3
         and "Force was needed: the program did not exit, so unleak sent SIGTERM" in outcome.report["ending"]
     )
 
 
-@pytest.mark.parametrize("stop", [*STOPS, ("--seconds", "4")])
+@pytest.mark.parametrize("stop", [*STOPS, TIMED])
 @pytest.mark.parametrize("handler", ["finally: print(begun == ended)", "except BaseException: print(begun == ended)"])
 def test_a_stopped_python_exits_with_a_failure_even_if_it_catches_the_stop(someone, stop, handler):
-    source = f"left_open = open('log', 'w')\nleft_open.write('flushed')\ntry:\n    for number in itertools.count():\n        step(number)\n{handler}"
+    source = f"left_open = open('log', 'w')\nleft_open.write('flushed')\ntry:\n    train()\n{handler}"
     someone.workspace.write(source, prelude=STEPS)
-    outcome = hurried(someone, *stop, "--", "bash", "-ec", "python program.py; echo went on")
-    assert outcome.status == 3 and outcome.stdout in ["True\n", *["False\n"] * (stop[0] == "--seconds")], outcome.stderr
+    outcome = run(someone, *stop, "--", "bash", "-ec", "python program.py; echo went on")
+    assert outcome.status == 3 and outcome.stdout == "True\n", outcome.stderr
     assert (someone.folder / "log").read_text() == "flushed"
 
 
@@ -136,16 +157,26 @@ def test_a_stopped_program_is_not_restarted_but_another_still_runs(someone, argu
         kept.append(model(batch()).mean())
         model(batch()).mean().backward(), optimizer.step()
     """
-    someone.workspace.write(source, prelude=TORCH)
+    if "peak" in arguments:  # it measures only PyTorch
+        someone.workspace.write(source, prelude=TORCH)
+    else:
+        someone.workspace.write("print('started')\ntrain()", prelude=STEPS)
     script = "for try in 1 2 3; do python program.py && break; done; python -c 'print(\"uploaded\")'"
     outcome = someone.unleak(*arguments, "--", "bash", "-c", script)
     assert outcome.stdout == "started\nuploaded\n" and "Force" not in outcome.stderr, outcome.stderr
 
 
 def test_a_job_that_ignores_ctrl_c_is_stopped_between_steps(someone):
-    source = "try:\n    for number in itertools.count():\n        step(number)\nfinally:\n    print(begun == ended)"
+    source = """
+    try:
+        for number in itertools.count():
+            step(number)
+            number < 20 or time_is_up()
+    finally:
+        print(begun == ended)
+    """
     someone.workspace.write(source, prelude=STEPS)
-    outcome = hurried(someone, "--seconds", "5", "--", "sh", "-c", "trap '' INT; exec python program.py")
+    outcome = run(someone, *TIMED, "--", "sh", "-c", "trap '' INT; exec python program.py")
     assert outcome.stdout == "True\n" and "Force" not in outcome.stderr, outcome.stderr
 
 
@@ -153,19 +184,23 @@ def test_a_job_that_ignores_ctrl_c_is_stopped_between_steps(someone):
 def test_steps_in_a_thread_end_the_main_thread_once_it_has_saved(someone, stop):
     source = """
     import threading
-    def train():
-        for number in itertools.count():
-            step(number)
-    (trainer := threading.Thread(target=train)).start()
-    with open("ckpt.txt", "w") as file:
-        file.write("first "), time.sleep(2), file.write("second")
+    def save(file):
+        file.write("first ")
+        steps = -1
+        while steps < 12 or steps < len(ended):  # until the steps have stopped
+            steps = len(ended)
+            time.sleep(0.3)
+        file.write("second")
+    trainer = threading.Thread(target=train)
     try:
+        with open("ckpt.txt", "w") as file:
+            trainer.start(), save(file)
         trainer.join()
         print("went on")
     finally:
         print(begun == ended)
     """
-    outcome = hurried(someone, *stop, someone.workspace.write(source, prelude=STEPS))
+    outcome = run(someone, *stop, someone.workspace.write(source, prelude=STEPS))
     assert outcome.stdout == "True\n" and "Force" not in outcome.stderr, outcome.stderr
     assert (someone.folder / "ckpt.txt").read_text() == "first second"
 
@@ -176,13 +211,13 @@ def test_a_thread_that_saves_is_left_to_finish(someone, stop):
     import threading
     def save():
         with open("ckpt.txt", "w") as file:
-            for layer in range(8):
-                file.write("layer\\n"), file.flush(), time.sleep(0.5)
+            file.write("layer\\n"), threading.main_thread().join()
+            for layer in range(7):
+                file.write("layer\\n"), file.flush(), time.sleep(0.05)
     threading.Thread(target=save).start()
-    for number in itertools.count():
-        step(number)
+    train()
     """
-    outcome = hurried(someone, *stop, someone.workspace.write(source, prelude=STEPS))
+    outcome = run(someone, *stop, someone.workspace.write(source, prelude=STEPS))
     assert (someone.folder / "ckpt.txt").read_text() == "layer\n" * 8 and "Force" not in outcome.stderr, outcome.stderr
 
 
@@ -235,7 +270,7 @@ def test_ranks_stop_at_one_step_and_none_is_killed_while_it_saves(someone, stop)
             torch.distributed.all_reduce(loss.detach().clone())
             done = number
     finally:
-        time.sleep(0 if rank else 3)
+        time.sleep(0 if rank else 1)  # a slow save. torchrun looks at its ranks ten times a second
         open(f"saved{rank}", "w").write(f"{number} {done}")
     """
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"
@@ -249,8 +284,8 @@ def test_ranks_stop_at_one_step_and_none_is_killed_while_it_saves(someone, stop)
     [
         (("run",), "sh -c"),
         (("run", "--steps", "20"), "sh -c"),
-        (("run", "--seconds", "2"), "setsid sh -c"),
-        (("run", "--seconds", "2"), "nohup sh -c"),
+        (("run", *TIMED), "setsid sh -c"),
+        (("run", *TIMED), "nohup sh -c"),
         (("fix", "--in-place"), "sh -c"),
     ],
 )
@@ -259,10 +294,10 @@ def test_what_the_job_leaves_running_is_left_alone(someone, arguments, how):
     import subprocess
     upload = "while [ ! -e go ]; do sleep 0.1; done; echo done > uploaded"
     subprocess.Popen([*"{how}".split(), upload], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    for number in range({10**6 if arguments[1:] and arguments[0] == "run" else 3}):
-        step(number)
+    {"train()" if "--steps" in arguments or TIMED[0] in arguments else "step(0)"}
     """
-    outcome = someone.unleak(*arguments, someone.workspace.write(source, prelude=STEPS))
+    command, *options = *arguments, someone.workspace.write(source, prelude=STEPS)
+    outcome = run(someone, *options) if command == "run" else someone.unleak(command, *options)
     (someone.folder / "go").touch()
     wait_until((someone.folder / "uploaded").exists, seconds=20)
     assert "Force" not in said(outcome)

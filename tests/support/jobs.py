@@ -1,16 +1,13 @@
 """A job that runs by itself, to be attached to."""
 
 import contextlib
-import shutil
+import signal
 import sys
 import time
 from pathlib import Path
 
 import psutil
-import pytest
 from conftest import UNLEAK
-
-needs_gdb = pytest.mark.skipif(not shutil.which("gdb"), reason="needs the system package gdb")
 
 # Its steps end when the test writes the file `stop`. The first line lets a sibling trace it, whatever Yama's scope.
 PRELUDE = """\
@@ -24,6 +21,7 @@ def ready():
 """
 # With no site-packages, it could not import unleak.
 BARE_PYTHON = (sys.executable, "-I", "-S")
+OBSERVED = Path(__file__).parents[1] / "attach" / "programs" / "observed.py"
 
 
 def wait_until(condition, seconds=60):
@@ -46,11 +44,26 @@ class Job:
     def __init__(self, workspace, process):
         self.workspace, self.process, self.pid = workspace, process, process.pid
 
-    def start_attach(self, *options, pid=None, **popen):
-        return self.workspace.start(*UNLEAK, "attach", "--json", "report.json", *options, str(pid or self.pid), **popen)
+    def start_attach(self, *options, pid=None, unleak=UNLEAK, **popen):
+        return self.workspace.start(*unleak, "attach", "--json", "report.json", *options, str(pid or self.pid), **popen)
 
-    def attach(self, *options, pid=None):
-        return self.workspace.finish(self.start_attach(*options, pid=pid))
+    def attach(self, *options, **keywords):
+        return self.workspace.finish(self.start_attach(*options, **keywords))
+
+    def start_watch(self, *options, steps=40, processes=1, **keywords):
+        """Returns once unleak has seen that many steps in that many processes, or has ended by itself."""
+        (seen := self.workspace.folder / "seen").unlink(missing_ok=True)
+        observed = sys.executable, OBSERVED, str(steps), str(processes)
+        attach = self.start_attach("--seconds", "200", *options, unleak=observed, **keywords)
+        wait_until(lambda: seen.exists() or attach.poll() is not None, seconds=200)
+        return attach
+
+    def end_watch(self, attach):
+        attach.send_signal(signal.SIGINT)
+        return self.workspace.finish(attach)
+
+    def watch(self, *options, **keywords):
+        return self.end_watch(self.start_watch(*options, **keywords))
 
     def traces(self):
         """All that unleak could leave behind, as seen from outside."""
