@@ -1,4 +1,4 @@
-"""Gets the loader running in one process, by whichever way its version and its main thread allow."""
+"""Gets the loader running in one process. How depends on its Python version and on what its main thread is doing."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _IN_NATIVE_CODE = (
 
 
 def enter(job: Target, address: str, has_called: Callable[[], bool], is_over: threading.Event) -> None:
-    """Returns once the loader `has_called` the supervisor at `address`, or the process or the visit has ended."""
+    """Ask the job to run the loader, until it has called the supervisor at `address` or the job or the visit ends."""
     deadline, retry_at = math.inf, 0.0
     is_remote, is_queued = remote_exec.is_possible(job), False
     with contextlib.ExitStack() as requests:
@@ -36,7 +36,7 @@ def enter(job: Target, address: str, has_called: Callable[[], bool], is_over: th
             if not retry_at <= time.monotonic() < deadline:
                 continue
             sleep = _sleep(job) if gdb.is_installed() or not is_remote else None
-            if not retry_at:  # on a cold or busy machine, getting this far can take all the time
+            if not retry_at:  # the deadline starts only now, since getting here is slow on a busy machine
                 if sleep or not is_remote:
                     gdb.check_installation()
                 deadline = time.monotonic() + thresholds.ENTRY_SECONDS
@@ -50,7 +50,7 @@ def enter(job: Target, address: str, has_called: Callable[[], bool], is_over: th
 
 
 def _asks_remotely(job: Target, code: str, requests: contextlib.ExitStack) -> bool:
-    """Where only root may trace, the job's own user cannot ask, and gdb has to."""
+    """Try `sys.remote_exec`. False if gdb has to ask instead, as where only root may trace the job."""
     try:
         requests.enter_context(remote_exec.request(job, code))
     except Refusal as refusal:
@@ -61,9 +61,9 @@ def _asks_remotely(job: Target, code: str, requests: contextlib.ExitStack) -> bo
 
 
 def _request(address: str, deadline: float) -> str:
-    """One expression for the main thread. It leaves `__main__` as it is, and does nothing after the deadline.
+    """One expression for the main thread to run. It leaves `__main__` unchanged, and does nothing after the deadline.
 
-    `threading` takes the thread that first imports it for the main one, so that is done here.
+    It imports `threading`, because that module takes the thread that first imports it for the main thread.
     """
     start = f"load('_thread').start_new_thread(names['exec'], ({_loader() + f'load({address!r})'!a}, {{}}))"
     body = f"load('time').monotonic() < {deadline} and load('threading') and {start}"
@@ -76,7 +76,7 @@ def _loader() -> str:
 
 
 def _sleep(job: Target) -> gdb.Sleep | None:
-    """Where the main thread waits, if Python itself has put it to sleep, and it does not wake for a while."""
+    """Where the main thread is blocked, if Python itself blocked it and it stays blocked for a while."""
     folder = Path(f"/proc/{job.pid}")
 
     def look() -> tuple[list[str], str]:
@@ -95,6 +95,6 @@ def _sleep(job: Target) -> gdb.Sleep | None:
 
 
 def _frame_pointer(pid: int) -> int:
-    """Of the main thread. Some distributions build their C library to find its frames by this register."""
+    """Read the main thread's frame pointer. Some distributions' C libraries cannot be unwound without it."""
     threads = stopping.while_stopped(pid, list)
     return next((thread.registers[RegisterIndex.FRAME] for thread in threads if thread.id == pid), 0)

@@ -1,4 +1,4 @@
-"""Has gdb make a few calls in a process's main thread, none of which needs malloc where the thread may be in it."""
+"""Has gdb call a few functions in a job's main thread. Unless the thread is idle, none of them may use malloc."""
 
 import contextlib
 import functools
@@ -41,15 +41,16 @@ def is_installed() -> bool:
 
 
 def queue(job: Target, code: str) -> None:
-    """The interpreter runs `code` in the main thread, at its next safe point."""
+    """Have the interpreter run `code` in the main thread, at its next safe point."""
     check_installation()
     _queue(job, code)
 
 
 def run_in_sleep(job: Target, code: str, sleep: Sleep) -> None:
-    """Python has put the thread to sleep without the GIL. So it may take that, as a callback from C would.
+    """Run `code` in a main thread that Python has blocked in a system call, which then continues.
 
-    Its system call then goes on. If it has woken meanwhile, nothing is done.
+    Python released the GIL before it blocked, so the thread can take it, as a callback from C would. If the thread has
+    woken since `sleep` was read, nothing is run.
     """
     check_installation()
     call = functools.partial(_call, job)
@@ -71,7 +72,7 @@ def _queue(job: Target, code: str) -> None:
 
 
 def _run(job: Target, code: str, steps: list[str]) -> None:
-    """gdb gets a session of its own, and is never killed: it must put the thread's registers back."""
+    """gdb runs in its own session and is never killed, because it has to restore the thread's registers."""
     with _nameless_file(code.encode() + b"\0") as text, contextlib.ExitStack() as files:
         lines = [
             *(f"set {setting}" for setting in _SETTINGS),
@@ -124,7 +125,7 @@ def _nameless_file(content: bytes) -> Iterator[int]:
 
 @functools.cache
 def check_installation() -> None:
-    """First on a Python of our own. A gdb that does not know all the processor's registers breaks what it calls."""
+    """Try gdb on a test process. A gdb that does not know all of the CPU's registers corrupts the process it calls."""
     if not is_installed():
         raise Refusal("attaching needs gdb, which is not installed. Run `apt install gdb` or `conda install gdb`")
     with subprocess.Popen([sys.executable, "-I", "-S", "-c", _TRIAL], stdout=subprocess.PIPE) as trial:

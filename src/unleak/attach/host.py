@@ -1,6 +1,6 @@
-"""The supervisor of a job that had none. It is a process of its own, which runs as the job's user.
+"""The supervisor for a job that was started without one. It is a separate process that runs as the job's user.
 
-Agents leave when it ends, and it ends with `unleak attach`. So nothing has to be tidied when that is killed.
+It exits with `unleak attach`, and the agents leave when it exits. So killing `unleak attach` needs no cleanup.
 """
 
 import base64
@@ -31,15 +31,15 @@ from unleak.supervisor import inquiries
 from unleak.supervisor.inquiries import JobState
 from unleak.supervisor.processes import Processes
 
-LOADERS = "{}-loaders"  # from the address at which the agents join
+LOADERS = "{}-loaders"  # the loaders' address, made from the agents' address
 COLLECT_FIRST, FINISH, LEAVE = "collect first", "finish", "leave"
 STARTING = "unleak did not finish loading in it in time"  # a process's refusal for as long as its agent is loading
 _ANSWER_SECONDS = 25.0
-_Package = tuple[str, dict[str, bytes], dict[bytes, dict[str, bytes]]]  # as the loader takes it
+_Package = tuple[str, dict[str, bytes], dict[bytes, dict[str, bytes]]]  # folder, sources, bytecode by version
 
 
 def start(job: Target, address: str, accepted: frozenset[str], log: EventLog | None) -> tuple[int, socket.socket]:
-    """Its pid, and the connection for inquiries. Call it before any thread is started."""
+    """Fork the host, and return its pid and a connection for inquiries. Call this before any thread is started."""
     ours, theirs = channel.stream_pair()
     if pid := os.fork():
         theirs.close()
@@ -54,7 +54,7 @@ def _serve(
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         files = _read_package(is_compiled=job.version == sys.version_info[:2])
-        if job.user != os.geteuid():  # what the job sends is pickled, and must gain no rights by that
+        if job.user != os.geteuid():  # the job sends pickles, which must not be loaded with more rights
             os.setgroups([])
             os.setresgid(job.group, job.group, job.group)
             os.setresuid(job.user, job.user, job.user)
@@ -77,7 +77,7 @@ class _Host:
     def __init__(self, top: int, address: str, accepted: frozenset[str], log: EventLog | None, files: _Package) -> None:
         self._log = log
         self._top, self._address, self._files = top, address, files
-        self._lines: dict[int, socket.socket] = {}  # to each loader, and so to its agent
+        self._lines: dict[int, socket.socket] = {}  # by pid: the connection to its loader, and later its agent
         self._refusals: dict[int, str] = {}
         self._collects_first = False
         self._lock = threading.Lock()
@@ -103,7 +103,7 @@ class _Host:
         return replace(inquiries.state_of(self._processes, line), refusals=refusals)
 
     def _load(self, line: socket.socket) -> None:
-        """A process may have been asked twice, and then its second loader gets nothing."""
+        """Send unleak's source to a loader. If a process was asked twice, its second loader gets nothing."""
         with contextlib.suppress(OSError, psutil.Error), line:
             pid = channel.peer(line)
             with self._lock:
@@ -124,7 +124,7 @@ class _Host:
                     self._refusals[pid] = reason.strip().removesuffix(".") or "it exited while unleak was loading"
 
     def _tell_all(self, tell: Callable[[socket.socket], None]) -> None:
-        """And wait for each to answer, or to close its line."""
+        """Apply `tell` to each agent's connection, and wait until each has answered or closed it."""
         with self._lock:
             lines = list(self._lines.values())
         for line in lines:
@@ -137,6 +137,6 @@ class _Host:
 
 
 def _is_worker(pid: int) -> bool:
-    """One whose rank is not its parent's is a program of its own."""
+    """Whether a child works for its parent. A child with a different rank is a program of its own."""
     process = psutil.Process(pid)
     return process.environ().get("RANK") == psutil.Process(process.ppid()).environ().get("RANK")

@@ -1,4 +1,4 @@
-"""Has the job's own interpreter call `sys.remote_exec`, which needs the same version of Python on both sides."""
+"""Calls `sys.remote_exec` from the job's own interpreter, since both sides need the same Python version."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from unleak.attach.target import Refusal, Target
 
 FIRST_VERSION = (3, 14)
 _NEEDED_TO_START = ("LD_LIBRARY_PATH", "PYTHONHOME", "TMPDIR")
-# It outlives `unleak attach`, to take the request back. The job would print an error for a script that has gone.
+# It outlives `unleak attach` to withdraw the request, or the job would print an error for a missing script.
 _HELPER = """
 import os, sys, tempfile, time
 pid, code = int(sys.argv[1]), sys.argv[2]
@@ -30,16 +30,16 @@ with tempfile.TemporaryDirectory(prefix="unleak-") as folder:
 
 
 def is_possible(job: Target) -> bool:
-    """Not for a program that embeds Python, or one that sees other files than we do."""
+    """False for a program that embeds Python, or that sees a different file system from ours."""
     is_python = os.path.basename(program := job.process.exe()).startswith("python") and os.path.exists(program)
     return job.version >= FIRST_VERSION and is_python and target.shares_namespace(job.pid, "mnt")
 
 
 @contextlib.contextmanager
 def request(job: Target, code: str) -> Iterator[None]:
-    """The main thread runs `code` at its next safe point, unless this block ends first.
+    """Have the main thread run `code` at its next safe point, unless this block ends first.
 
-    The interpreter is the job's user's to change, so it never runs as root for another's job.
+    The job's user could have replaced the interpreter, so it runs as that user even when root attaches.
     """
     is_ours = job.user == os.geteuid()
     with subprocess.Popen(

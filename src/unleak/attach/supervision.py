@@ -1,4 +1,4 @@
-"""The connection to the job's supervisor: that of `unleak run` where there is one, and otherwise a new one."""
+"""Connects to the job's supervisor: the one that `unleak run` started, or else a new one."""
 
 import contextlib
 import itertools
@@ -25,7 +25,7 @@ _MOST_SEARCHED = 4  # processes below the given one, which may be `unleak run` i
 
 class Supervision:
     def __init__(self, connection: socket.socket, host_pid: int = 0, address: str = "") -> None:
-        self.loaders = address and host.LOADERS.format(address)  # empty where the agents are not ours to bring
+        self.loaders = address and host.LOADERS.format(address)  # empty if `unleak run` has loaded the agents
         self._connection = connection
         self._lines = connection.makefile("rb")
         self._host_pid = host_pid
@@ -48,7 +48,7 @@ class Supervision:
 
 
 def of_run(process: psutil.Process) -> Supervision | None:
-    """`unleak run` leaves its address in the environment with which a process was started."""
+    """Connect to the `unleak run` that watches the process, if any. Its address is in the process's environment."""
     for candidate in (process, *itertools.islice(descendants(process), _MOST_SEARCHED)):
         connection = socket.socket(socket.AF_UNIX)
         with contextlib.suppress(psutil.Error, OSError, LookupError, ValueError, TypeError):

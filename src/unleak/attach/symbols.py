@@ -1,4 +1,4 @@
-"""The addresses of a process's functions. They are found before it is stopped, so that gdb reads no symbols."""
+"""Finds the addresses of a process's functions before it is stopped, so that gdb need not read symbols."""
 
 import contextlib
 import mmap
@@ -41,7 +41,7 @@ class Image:
         ]
 
     def address(self, name: str) -> int | None:
-        """Of a symbol of the interpreter or the C library."""
+        """The address of a symbol in the interpreter or the C library."""
         firsts = {mapping.path: mapping for mapping in reversed(self._mappings) if not mapping.offset}
         for mapping in sorted(firsts.values(), key=lambda mapping: mapping.path != self._program):
             is_searched = self._is_interpreter(mapping.path) or _is_c_library(mapping.path)
@@ -84,7 +84,7 @@ class Image:
 
 
 def _read_offsets(path: str) -> dict[str, int]:
-    """Of the symbols that it exports, from its first page."""
+    """The offset of each exported symbol from the file's first page."""
     with open(path, "rb") as stream, contextlib.suppress(ELFError):
         file = ELFFile(stream)
         start = min(segment["p_vaddr"] for segment in file.iter_segments("PT_LOAD")) & -mmap.PAGESIZE

@@ -1,4 +1,4 @@
-"""What can be told of a process from outside, and the reasons not to attach to it."""
+"""Inspects a process from outside, and says why unleak cannot attach to it."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 
 class Refusal(Exception):
-    """The message has the cause, and what to do."""
+    """Attaching is impossible. The message gives the cause, and what to do about it."""
 
 
 class NotPython(Refusal):
@@ -80,7 +80,7 @@ def folder(process: psutil.Process) -> Path:
 
 
 def age(process: psutil.Process) -> float:
-    """In seconds. psutil's start time rests on the time of boot, which is rounded to a second."""
+    """Seconds since the process started. psutil's figure depends on the boot time, which is rounded to a second."""
     with contextlib.suppress(OSError):
         return time.clock_gettime(time.CLOCK_BOOTTIME) - int(stat_fields(process.pid)[_START_TIME]) / os.sysconf(
             "SC_CLK_TCK"
@@ -89,14 +89,14 @@ def age(process: psutil.Process) -> float:
 
 
 def resident(pid: int) -> int:
-    """0 once it has ended."""
+    """Its resident memory in bytes, or 0 once it has exited."""
     with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).memory_info().rss
     return 0
 
 
 def changed_since_start(process: psutil.Process) -> Callable[[str], bool]:
-    """Tells whether a file has been written since the process started."""
+    """Return a function that tells whether a file was modified after the process started."""
     start, base = time.time() - age(process) + _CLOCK_SLACK, folder(process)
     return lambda file: os.path.isfile(base / file) and os.path.getmtime(base / file) > start
 
@@ -110,10 +110,10 @@ def _inspect(process: psutil.Process) -> Target:
     image = Image(pid)
     if image.address("Py_AddPendingCall") is None:
         raise NotPython(image.missing or f"it is {process.name()}, not Python. {_instead(process)}")
-    if not (shares_namespace(pid, "pid") and shares_namespace(pid, "net")):  # the agent calls back, and names pids
+    if not (shares_namespace(pid, "pid") and shares_namespace(pid, "net")):  # the agent connects to us by pid
         raise Refusal("it is in another container. Run `unleak attach` inside it, for example with `docker exec`")
     address = image.address("Py_Version")
-    _, _, minor, major = image.read(address, 4) if address else bytes(4)  # reading takes the right to trace it
+    _, _, minor, major = image.read(address, 4) if address else bytes(4)  # this also checks that we may trace it
     if (major, minor) < _OLDEST:
         raise Refusal("its Python is older than 3.11. To use unleak, restart the job on Python 3.11 or later")
     if int(status["TracerPid"]):

@@ -1,6 +1,6 @@
-"""From a frame of compiled code to that of its caller, by the file's `.eh_frame`. For x86-64.
+"""Finds the caller of a native stack frame from the library's `.eh_frame` tables, on x86-64.
 
-Searching the stack for return addresses would not do: a frame's unused words hold those of earlier calls.
+Scanning the stack for return addresses would be wrong, because unused words of a frame hold those of earlier calls.
 """
 
 import bisect
@@ -18,7 +18,7 @@ _WORD = struct.Struct("Q")
 class Registers(NamedTuple):
     stack_pointer: int
     program_counter: int
-    frame_pointer: Callable[[], int]  # the innermost can be had only by stopping the thread, and is seldom needed
+    frame_pointer: Callable[[], int]  # lazy, because reading the innermost one stops the thread
 
 
 class FrameTable:
@@ -28,7 +28,7 @@ class FrameTable:
         self._functions = sorted((entry for entry in entries if isinstance(entry, FDE)), key=_start)
 
     def caller(self, frame: Registers, base: int, read: Callable[[int, int], bytes]) -> Registers | None:
-        """`base` is what the process adds to the file's addresses. None where the table does not tell."""
+        """The caller's registers, or None if the table has no rule. `base` is where the file is mapped."""
         rules = self._rules(frame.program_counter - base - 1)  # within the call, which may end its function
         if not rules or rules["cfa"].reg not in (_FRAME_POINTER, _STACK_POINTER):
             return None

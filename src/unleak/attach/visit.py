@@ -1,4 +1,4 @@
-"""One `unleak attach`, from getting into the job's processes to leaving them."""
+"""One run of `unleak attach`, from loading the agent into the job's processes to removing it."""
 
 import base64
 import contextlib
@@ -34,7 +34,7 @@ _LATE = {
 
 class Visit:
     def __init__(self, process: psutil.Process, accepted: frozenset[str], log: EventLog | None) -> None:
-        """Make it before any thread is started."""
+        """This forks, so call it before any thread is started."""
         self._process = process
         self._command = target.command(process)
         self._changed = target.changed_since_start(process)
@@ -63,7 +63,7 @@ class Visit:
         self._entering.shutdown(cancel_futures=True)
 
     def hurry(self) -> None:
-        """For Ctrl-C: report what is known, or at the second time just leave."""
+        """Handle Ctrl-C. The first ends the watch and reports what is known. The second leaves without a report."""
         if self._hurried_at < math.inf or not self._state.watched:
             raise KeyboardInterrupt
         self._hurried_at = time.monotonic()
@@ -108,7 +108,7 @@ class Visit:
         return wording.completed(self._state.report, facts, holders, self._collections)
 
     def _seconds_left(self, seconds: float) -> float:
-        """Of so many, which Ctrl-C cuts short."""
+        """`seconds`, or less after Ctrl-C."""
         return max(min(seconds, self._hurried_at + thresholds.HURRIED_SECONDS - time.monotonic()), 0)
 
     def _poll(self) -> JobState:
@@ -149,7 +149,7 @@ class Visit:
                 self._entries[child] = self._entering.submit(self._enter_child, child)
 
     def _watch(self, started: float, seconds: float, show: Show) -> None:
-        """Only a leak ends it early. A part of the job that has not run yet may still make `clean` wrong."""
+        """Watch for `seconds`. Only a leak ends that early, since code that is yet to run could make `clean` wrong."""
         deadline, next_search = started + seconds, 0.0
         phase = f"Watching for up to {words.duration(seconds)}. Press Ctrl-C to get the report sooner."
         while time.monotonic() < min(deadline, self._hurried_at) and target.is_running(self._process):
@@ -163,7 +163,10 @@ class Visit:
                 deadline = min(deadline, time.monotonic() + thresholds.SETTLING_SECONDS)
 
     def _list_holders(self, show: Show) -> dict[int, Fulfilled]:
-        """In each process whose figures a finding has, or else in the largest. One at a time, for their memory."""
+        """List the largest holders in each process that has a finding, or else in the largest process.
+
+        The processes are asked one at a time, because each makes a copy of itself.
+        """
         findings = self._state.report.findings if self._state.report else ()
         pids = [wording.pid_of(finding) for finding in findings if finding.severity is not Severity.NOTE]
         pids = pids or sorted(self._state.watched, key=target.resident)[-1:]
@@ -189,7 +192,7 @@ class Visit:
         return [*filter(None, (self._state.fulfilled.get(str(pid)) for pid in pids)), *late]
 
     def _refusals(self) -> dict[int, str]:
-        """Of the children that are still running."""
+        """Why unleak is not watching a child, for each such child that is still running."""
         found = {int(pid): reason for pid, reason in self._state.refusals.items()}
         for child, result in self._entries.items():
             if result.done() and (error := result.exception()):

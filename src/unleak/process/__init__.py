@@ -1,1 +1,1 @@
-"""For any of unleak's processes: the meters, the sockets, and making and waiting for copies."""
+"""Tools for all of unleak's processes: measuring memory, sockets, and forking and waiting for snapshots."""

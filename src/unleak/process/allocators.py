@@ -43,13 +43,16 @@ def _tcmalloc() -> int:
 
 @functools.cache
 def meter() -> Callable[[], int] | None:
-    """The first that passes a test. A preloaded allocator leaves glibc's functions in place, with nothing to count."""
+    """A function that returns the bytes allocated by malloc, or None if no allocator's counter passes a self-test.
+
+    The test is needed because a preloaded allocator leaves glibc's functions in place, with nothing to count.
+    """
     candidates = ((_mallctl, _jemalloc), (_property, _tcmalloc), (_mallinfo, _glibc))
     return next((read for found, read in candidates if found and any(_sees_blocks(read) for _ in range(_TRIES))), None)
 
 
 def holes() -> int:
-    """Bytes that glibc keeps for later, which come and go and have no holder."""
+    """Bytes that were freed, but that glibc keeps for reuse."""
     return int(_mallinfo().fordblks) if meter() is _glibc else 0
 
 

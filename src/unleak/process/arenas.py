@@ -1,7 +1,7 @@
-"""Opens the locks of glibc's malloc in a copy, where the threads that held them do not exist.
+"""Releases the locks of glibc's malloc in a forked copy, where the threads that held them do not exist.
 
-A thread that asks for pages while the process is being copied has to wait, and does so with its arena locked. So
-this is common, and without it the copy would hang as soon as it read the meters.
+A thread that asks the kernel for pages during a fork has to wait, and does so with its arena locked. So this is common,
+and the copy would hang as soon as it measured its memory.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ _known: list[ctypes.c_int] = []
 
 
 def known_locks() -> list[ctypes.c_int]:
-    """Found before a fork, since looking for them needs malloc. An arena never goes away."""
+    """The arenas' locks, found before a fork because the search uses malloc. Arenas are never freed."""
     if not _known:
         with AUTHORS.suppress(OSError):
             _known[:] = _locks()
@@ -28,7 +28,7 @@ def known_locks() -> list[ctypes.c_int]:
 
 
 def unlock() -> None:
-    """For a throw-away copy only: an arena may be left in the middle of a change."""
+    """Release every arena's lock. Only for a throw-away copy, since an arena may be in the middle of a change."""
     with contextlib.suppress(OSError):
         for lock in _locks():
             lock.value = 0

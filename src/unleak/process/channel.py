@@ -26,7 +26,7 @@ _JOINING_SECONDS = 2.0
 
 
 class FailedCopy(Exception):
-    """It met an error, and described it."""
+    """A copy of the process raised an error. The message describes it."""
 
 
 class Stream:
@@ -55,7 +55,7 @@ class Stream:
 
 
 class AgentSocket:
-    """The agent's end. The program may close any descriptor and reuse its number."""
+    """The agent's end of its connection. Each use checks the descriptor, which the program may close and reuse."""
 
     def __init__(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
@@ -108,7 +108,7 @@ def datagram_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def out_of_the_way(descriptor: int) -> int:
-    """An inheritable duplicate with a high number, which leaves the program the ones that it would have had."""
+    """Duplicate a descriptor to a high, inheritable number, so that the program gets the numbers it would have had."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return fcntl.fcntl(descriptor, fcntl.F_DUPFD, min(_HIGH_DESCRIPTOR, most // 2))
 
@@ -137,7 +137,7 @@ def joined(connection: socket.socket) -> tuple[int, int, tuple[socket.socket, so
 
 
 def listen(address: str) -> socket.socket:
-    """An abstract address leaves no file behind, but only Linux has them."""
+    """Listen at an abstract address, which leaves no file behind. Only Linux has those."""
     entrance = socket.socket(socket.AF_UNIX)
     entrance.bind(f"\0{address}")
     entrance.listen(socket.SOMAXCONN)
@@ -145,7 +145,7 @@ def listen(address: str) -> socket.socket:
 
 
 def accept_each(entrance: socket.socket, take: Callable[[socket.socket], None]) -> None:
-    """Until the entrance is shut. Each connection gets a thread of its own."""
+    """Call `take` in a new thread for each connection, until `entrance` is closed."""
     with contextlib.suppress(OSError):
         while True:
             threading.Thread(target=take, args=[entrance.accept()[0]], daemon=True).start()
@@ -158,7 +158,7 @@ def credentials(connection: socket.socket) -> tuple[int, int]:
 
 
 def peer(connection: socket.socket) -> int:
-    """Its pid. Messages are pickles, so no other user may send any."""
+    """The pid at the other end. Raises if that is another user, because messages are pickles."""
     pid, user = credentials(connection)
     if user != os.geteuid():
         raise ConnectionRefusedError
@@ -166,7 +166,7 @@ def peer(connection: socket.socket) -> int:
 
 
 def stream_pair() -> tuple[socket.socket, socket.socket]:
-    """Blocking, whatever default timeout the program has set."""
+    """A pair of blocking sockets, whatever default timeout the program has set."""
     ours, theirs = socket.socketpair()
     ours.settimeout(None)
     theirs.settimeout(None)

@@ -1,4 +1,4 @@
-"""Waits for an answer from a copy of the process, which may never give one."""
+"""Runs work in a forked copy of the process, and waits for an answer that may never come."""
 
 import os
 import select
@@ -25,7 +25,7 @@ _STATE, _USER_TIME, _SYSTEM_TIME, _EXIT_SIGNAL = 0, 11, 12, 35  # among the `sta
 
 
 class LostCopy(Exception):
-    """It hung or died. That happens now and then, when another thread held a lock at the fork."""
+    """A copy hung or died. That happens now and then, when another thread held a lock at the fork."""
 
 
 class NoCopy(LostCopy):
@@ -40,13 +40,13 @@ def describe_failure(error: BaseException) -> str:
 
 
 def stat_fields(pid: int) -> list[bytes]:
-    """Those of /proc/PID/stat that come after the name."""
+    """The fields of /proc/PID/stat that follow the process's name."""
     with open(f"/proc/{pid}/stat", "rb") as stat:
         return stat.read().rpartition(b")")[2].split()
 
 
 def is_copy(pid: int) -> bool:
-    """No other process is made to end without a signal to its parent."""
+    """Whether unleak forked this process. Only its copies send no signal to their parent when they exit."""
     return not int(stat_fields(pid)[_EXIT_SIGNAL])
 
 
@@ -58,9 +58,10 @@ def receive(
     is_cancelled: Callable[[], bool] = bool,
     may_sleep: bool = False,
 ) -> T:
-    """A copy can wait for ever on a lock that another thread held, and then uses no processor time.
+    """Wait for a copy's message, and raise `LostCopy` if the copy hangs.
 
-    One that `may_sleep` is itself waiting for a copy, and has only the deadline.
+    A copy that uses no CPU time is waiting for a lock that another thread held at the fork. One that `may_sleep` is
+    itself waiting for a copy, so only the deadline applies to it.
     """
     deadline, used = time.monotonic() + seconds, -1
     poller = select.poll()
@@ -111,7 +112,7 @@ def compute(
 
 
 def compute_with_retries(job: Callable[[dict[int, FrameType]], T], is_cancelled: Callable[[], bool] = bool) -> T:
-    """Other threads are anywhere at the fork, so one copy may be unusable and the next fine."""
+    """Like `compute`, but tries again. Other threads may be anywhere at a fork, so the next copy may well be fine."""
     for _ in range(_TRIES - 1):
         try:
             return compute(job, is_cancelled=is_cancelled)

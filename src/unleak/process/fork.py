@@ -47,14 +47,17 @@ class Copy(NamedTuple):
 
 
 def fork(sibling: bool) -> Copy | None:
-    """None where the platform or the system refuses. A `sibling` is a child of our parent, which must wait for it."""
+    """Fork a copy, or return None if that is impossible or unsafe.
+
+    A `sibling` becomes a child of our parent, which has to wait for it.
+    """
     forker = prepare()
     return forker.fork(sibling) if forker and not rdma.forbids_fork() else None
 
 
 @functools.cache
 def prepare() -> "_Forker | None":
-    """This searches the heap, so it is quickest before the program has imported anything."""
+    """Set up for forking, once. This searches the heap, so it is quickest before the program has imported anything."""
     return _Forker() if sys.platform == "linux" and os.uname().machine in _CLONE_NUMBERS else None
 
 
@@ -113,9 +116,9 @@ def _assignment(target: Any, words: Any) -> Callable[[], None]:
 
 
 def isolate(keep: int, last: int | None = None, outlives_parent: bool = False) -> None:
-    """In the copy: let go of the program's files, and be the first to go when memory or the parent does.
+    """In the copy: close the program's files, and arrange to be killed first if memory runs out or the parent dies.
 
-    The end of the descriptor `last` tells `await_isolation` that the others are gone.
+    `keep` stays open. `last` is closed last, which tells `await_isolation` that the others are closed.
     """
     arenas.unlock()
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
@@ -131,9 +134,10 @@ def isolate(keep: int, last: int | None = None, outlives_parent: bool = False) -
 
 
 def await_isolation(descriptor: int) -> None:
-    """Until then, a lock that the program releases by closing its file stays held, and a pipe has no end.
+    """Wait until the copy has closed the program's files.
 
-    It keeps the GIL, so that no other thread of Python's closes one meanwhile. Signals are left for later.
+    Until then, a file lock stays held and a pipe stays open even after the program closes them. This keeps the GIL and
+    blocks signals, so that no Python code closes one in the meantime.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:

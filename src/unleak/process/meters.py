@@ -15,7 +15,7 @@ from unleak.process.with_gil import read_counters
 from unleak.protocol import ALLOCATED, RESIDENT
 
 NO_EXACT_METER = "this allocator does not report how much memory is in use"
-_BLOCK_BYTES = 48  # about the mean
+_BLOCK_BYTES = 48  # roughly the mean size of Python's small objects
 # Mappings that are memory, and not a file on a disk or a device's window.
 _SHARED = re.compile(
     rb"^(\w+)-(\w+) r..s \S+ \S+ \d+ +(?:/dev/zero|/dev/shm/|/memfd:|/SYSV|\[anon_shmem)", re.MULTILINE
@@ -23,8 +23,11 @@ _SHARED = re.compile(
 
 
 class Meters:
-    """Reading the system's files catches errors, and so could swallow one from a signal handler. The program's
-    threads therefore use the values that `refresh` last read."""
+    """Readings of the process's memory.
+
+    Reading /proc catches errors, which could swallow an exception from one of the program's signal handlers. So the
+    program's threads use the values that `refresh` last read.
+    """
 
     def __init__(self) -> None:
         self.devices = frameworks.device_counters()
@@ -54,7 +57,7 @@ class Meters:
 
 
 def readings(in_copy: bool) -> dict[str, int]:
-    """The meters for a snapshot. A copy has not touched the program's files, so only its own pages compare."""
+    """The memory figures for a snapshot. A copy has not touched mapped files, so only private pages are counted."""
     found = {ALLOCATED: allocated()} if allocators.meter() else {}
     if in_copy:
         resident, shared = resident_memory()
@@ -75,7 +78,7 @@ def shared_mappings() -> list[range]:
 
 
 def resident_memory() -> tuple[int, int]:
-    """In all, and the part that is files or shared. macOS tells only the peak."""
+    """Resident bytes, and how many of them are mapped files or shared memory. macOS reports only the peak."""
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0
     _, resident, shared, *_ = read_counters("/proc/self/statm").split()

@@ -1,6 +1,6 @@
-"""Whether a fork would corrupt memory that is registered with a network card.
+"""Tells whether a fork would corrupt memory that is registered with a network card for RDMA.
 
-Libraries such as libfabric refuse such a fork in a handler, and unleak's runs no handlers.
+Libraries such as libfabric refuse such a fork in a fork handler, but unleak's fork runs no handlers.
 """
 
 import contextlib

@@ -17,7 +17,7 @@ def note_stop(folder: str) -> None:
 
 
 def exit_if_restarted(folder: str) -> None:
-    """Before any of the program has run."""
+    """Exit if unleak has already stopped this same command. Called before any of the program runs."""
     try:
         with open(os.path.join(folder, _STOPPED), "rb") as file:
             is_restart = _command() in file

@@ -19,7 +19,7 @@ _REQUEST, _INTERRUPTED, _PEERS = "request", "interrupted", "peers"
 
 
 class StopRequest(NamedTuple):
-    """Each process is to stop at the end of its next step."""
+    """Asks each process to stop at the end of its next step."""
 
     loops: list[tuple[str, int]]  # whose iterations are known to be steps, by file and line
     any_model_loop: bool = False  # so are those of any other loop that calls a model
@@ -52,8 +52,10 @@ class StopBoard:
         return not os.access(self._folder, os.F_OK)
 
     def join(self, place: object) -> None:
-        """Processes whose steps end at the same place are peers, as ranks are. Each holds a shared lock on one byte,
-        which its children do not inherit, and which the kernel releases if it dies."""
+        """Register as a peer of the other processes whose steps end at `place`, such as the other ranks.
+
+        Each peer holds a shared lock on one byte. Children do not inherit it, and the kernel releases it at death.
+        """
         with contextlib.suppress(OSError):
             if self._locks < 0:
                 with open(os.path.join(self._folder, _PEERS), "a+b") as file:
@@ -65,9 +67,10 @@ class StopBoard:
             fcntl.lockf(self._locks, fcntl.LOCK_SH, 1, self._key)
 
     def agreed_step(self, step: int) -> int:
-        """At which to stop, for a process that first sees the request at the end of `step`.
+        """The step at which to stop, for a process that first sees the request at the end of `step`.
 
-        Ranks must stop at the same one, or some would wait in a collective call. None is over a step ahead of another.
+        Ranks must all stop at the same step, or some would hang in a collective call. No rank is more than one step
+        ahead of another.
         """
         if not self._has_peers():
             return step
@@ -76,9 +79,9 @@ class StopBoard:
         return int(agreed) if agreed <= step + 3 else step
 
     def exit_as_stopped(self) -> None:
-        """Call it last among the exit handlers. The status is then not 0, even if the program has caught the stop.
+        """Make the exit status non-zero, even if the program caught the stop. Call this as the last exit handler.
 
-        A launcher kills every rank as soon as one exits so. The process therefore waits until its peers have saved.
+        A launcher kills every rank as soon as one fails, so this first waits until the peers have finished saving.
         """
         with contextlib.suppress(OSError):
             note_stop(self._folder)
@@ -102,7 +105,7 @@ class StopBoard:
         return False
 
     def _post(self, name: str, content: object) -> None:
-        """The first stays, and no reader sees half of it."""
+        """Publish `content` atomically. If `name` is already posted, the earlier content stays."""
         path = os.path.join(self._folder, name)
         with contextlib.suppress(OSError):
             with open(draft := f"{path}.{os.getpid()}", "w", encoding="ascii") as file:

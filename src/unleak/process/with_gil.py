@@ -1,7 +1,7 @@
-"""System calls that the background thread makes without giving up the GIL.
+"""System calls that unleak's background thread makes without releasing the GIL.
 
-Python gives it up about seven times to read one file, and a busy program keeps it for 5 ms each time. Meanwhile the
-thread would miss whole loops, and its buffers would show on the meter as the program's growth.
+Python releases it about seven times to read one file, and a busy program keeps it for 5 ms each time. In that time the
+thread would miss whole loops, and its buffers would be measured as the program's growth.
 """
 
 import ctypes
@@ -24,7 +24,7 @@ _poll = libc_function("poll", ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, cty
 
 
 def read_counters(path: str | os.PathLike[str], may_be_slow: bool = False) -> bytes:
-    """One of the kernel's short files. The program must not wait for one that `may_be_slow`, so that costs one turn."""
+    """Read a short file in /proc or /sys. If it `may_be_slow`, release the GIL once so as not to stall the program."""
     buffer = _Buffer()
     if (descriptor := _open(os.fsencode(path), os.O_RDONLY | os.O_CLOEXEC)) < 0:
         raise OSError(f"cannot open {path}")
@@ -38,5 +38,5 @@ def read_counters(path: str | os.PathLike[str], may_be_slow: bool = False) -> by
 
 
 def is_quiet(descriptor: int) -> bool:
-    """Whether it is open, and has nothing to be read."""
+    """Whether the descriptor is open and has nothing to read."""
     return not _poll(ctypes.byref(_PollRequest(descriptor, select.POLLIN)), 1, 0)

@@ -9,7 +9,7 @@ from unleak.process.copies import stat_fields
 
 
 def has_unfinished_file(pid: int) -> bool:
-    """Whether it has one open for writing, other than to append, as a log is."""
+    """Whether the process has a file open for writing. A file opened for appending is taken for a log."""
     return any(not flags & os.O_APPEND for _, flags in _open_files(pid))
 
 
@@ -20,7 +20,7 @@ def awaits_disk(pid: int) -> bool:
 
 
 def progress(pid: int) -> tuple[object, ...]:
-    """It changes whenever the process writes to a file, and is empty for one that has not."""
+    """A value that changes whenever the process writes to a file. It is empty for a process that has not."""
     found: list[object] = [(file.st_ino, file.st_size, file.st_mtime_ns) for file, _ in _open_files(pid)]
     # Files that were opened and closed between two looks show only in this count, but so does a log of its output.
     with contextlib.suppress(OSError), open(f"/proc/{pid}/io", "rb") as counts:

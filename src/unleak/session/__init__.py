@@ -1,4 +1,4 @@
-"""The one way in which `run`, `peak`, `fix` and `native` start a job, isolate it, and stop it."""
+"""Starts, isolates and stops a job, for `run`, `peak`, `fix` and `native`."""
 
 import contextlib
 import functools
@@ -35,17 +35,17 @@ class Reach(Enum):
 
 @dataclass(frozen=True)
 class Ending:
-    status: int  # the job's: negative for a signal, and 0 if it was we who stopped it
-    stop_reason: str = ""  # as a sentence, if it was
-    force: str = ""  # likewise, if that was needed
-    withheld: Withheld | None = None  # if it was isolated
+    status: int  # the job's exit status: negative for a signal, and 0 if unleak stopped the job
+    stop_reason: str = ""  # a sentence, if unleak stopped the job
+    force: str = ""  # a sentence, if the job had to be sent stronger signals
+    withheld: Withheld | None = None  # what an isolated job would have changed
 
     def __str__(self) -> str:
         return " ".join(filter(None, (self.stop_reason, self.force))) or describe_ending(self.status)
 
 
 def say(text: str) -> None:
-    """While the job runs."""
+    """Print a message for the user while the job is running."""
     from unleak.report.words import printable
 
     with contextlib.suppress(OSError):
@@ -53,10 +53,10 @@ def say(text: str) -> None:
 
 
 class Session:
-    """Enter it before any thread is started.
+    """One run of a job. Entering it forks, so do that before any thread is started.
 
-    A job in the foreground has our streams and gets our signals, so that none of those ends us before the report is
-    written. A job that `is_hidden` has no input, leaves its output in `folder`, and is ended if we are interrupted.
+    A foreground job inherits our streams, and signals are passed on to it so that none ends us before the report is
+    written. A job that `is_hidden` has no input, writes its output to `folder`, and is stopped if we are interrupted.
     """
 
     def __init__(self, reach: Reach = Reach.EVERYTHING, is_hidden: bool = False, is_repeat: bool = False) -> None:
@@ -64,7 +64,7 @@ class Session:
         self.status: int | None = None  # of its first process
         self.variables: dict[str, str] = {}  # for the job, besides those that `start` is given
         self.programs: Callable[[], Collection[int]] = tuple  # the pids that do the job's work, wherever they are
-        self.is_in_step: Callable[[], bool] = bool  # whether one of those is still to reach the end of a step
+        self.is_in_step: Callable[[], bool] = bool  # whether one of those has yet to finish its step
         self.on_signal: Callable[[int], None] = lambda number: None
         self.on_traced_stop: Callable[[int], None] = lambda status: None  # if we trace its first process
         self._reach, self._is_hidden, self._is_repeat = reach, is_hidden, is_repeat
@@ -107,7 +107,7 @@ class Session:
 
     @functools.cached_property
     def folder(self) -> Path:
-        """For what passes between unleak and the job. An isolated job's writes here are real."""
+        """A folder for files that pass between unleak and the job. Even an isolated job's writes here are real."""
         if self._isolation:
             return Path(tempfile.mkdtemp(dir=os.fsdecode(self._isolation.scratch.roots[0])))
         return Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="unleak-")))
@@ -119,7 +119,7 @@ class Session:
         executable: str = "",
         seize: Callable[[int], object] | None = None,
     ) -> None:
-        """`seize` gets the pid before the process has become the program. Without it, it has when this returns."""
+        """Start the job. `seize` gets its pid before the `exec`. Without `seize`, this waits for the `exec`."""
         isolation, output = self._isolation, self.folder if self._is_hidden else None
         environment = {**(isolation.variables if isolation else {}), **environment, **self.variables}
         prepare = isolation.enter if isolation else object
@@ -136,7 +136,10 @@ class Session:
             self._relay.take_ignored()
 
     def wait(self, seconds: float | None = None, meanwhile: Callable[[], bool] | None = None) -> bool:
-        """Whether its first process has ended. `meanwhile` is called often, and says whether it had work to do."""
+        """Wait for the job's first process, and return whether it has exited.
+
+        `meanwhile` is called often, and returns whether it had work to do.
+        """
         deadline, pause = time.monotonic() + (seconds or 0), _SHORTEST_POLL
         is_polling = seconds is not None or meanwhile is not None
         while self.status is None and (seconds is None or time.monotonic() < deadline):
@@ -152,9 +155,9 @@ class Session:
         return self.status is not None
 
     def stop(self, reason: str, number: int = 0, before: Callable[[list[int]], object] = id) -> None:
-        """Sends the signal, unless the job has been asked in another way. Force follows once its cleanup has stalled.
+        """Stop the job with signal `number`, or 0 if it was asked in another way. Stronger signals follow if it stalls.
 
-        Any thread may call it, and only the first call counts. `before` gets the pids that the signal will go to.
+        Any thread may call this, and only the first call counts. `before` gets the pids that the signal will go to.
         """
         from unleak.session.stopping import JobStop
 
@@ -163,20 +166,22 @@ class Session:
                 return
             self._stop_reason = reason
             if self.status is None:
-                tell = None if self.is_isolated else say  # what an isolated job writes is not worth a wait
+                tell = None if self.is_isolated else say  # an isolated job's writes are discarded anyway
                 self._stop = JobStop(self.pid, self.programs, self.is_in_step, tell)
                 self._stop.begin(number, before)
 
     def await_cleanup(self, meanwhile: Callable[[], object] = object) -> None:
-        """A shell may have gone before the program under it, which is still saving."""
+        """Wait for every process that was asked to stop. A shell may exit while its program is still saving."""
         with self._lock:
             stop = self._stop
         while stop and not stop.is_over(_LONGEST_POLL):
             meanwhile()
 
     def finish(self) -> Ending:
-        """Once `wait` is over and nothing more is wanted of the job's copies. What else it has left running goes on,
-        unless it is isolated."""
+        """Call this after `wait`, when the job's snapshots are no longer needed.
+
+        Processes that the job left running continue, unless it is isolated.
+        """
         assert self.status is not None
         self.await_cleanup()
         isolation, self._isolation = self._isolation, None

@@ -1,4 +1,4 @@
-"""Makes the job's first process, which waits until everything is ready for it to become the program."""
+"""Forks the job's first process, which waits until everything is ready before it executes the program."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 STDOUT, STDERR = "stdout", "stderr"  # in the folder that takes a job's output
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # and so to be restored for a program
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)  # the program must not inherit that
 _FLAGS = re.compile(r"^-[bBdEiIOPqRsSuvx]+")  # those that take no value
 _WITHOUT_LOCKING_OUT = str.maketrans({"E": "", "S": "", "I": "sP"})
 
@@ -21,11 +21,11 @@ class NotStarted(Exception):
 
 
 class NotIsolated(NotStarted):
-    """The message is the cause alone."""
+    """The job could not be isolated. The message is only the cause, which the caller puts into a sentence."""
 
 
 class Child:
-    """`subprocess` will not do, since a tracer must get hold of the process before its `exec`."""
+    """Replaces `subprocess`, because a tracer has to attach to the process before its `exec`."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Child:
         output: Path | None,
         prepare: Callable[[], object],
     ) -> None:
-        """`prepare` runs in it. Descriptors that the shell passed us, as for `<(...)`, are the program's."""
+        """`prepare` runs in the child. The program inherits descriptors that the shell passed us, as for `<(...)`."""
         gate, self._release = os.pipe()
         self._errors, sink = os.pipe()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
@@ -68,7 +68,7 @@ class Child:
             os.write(self._release, b"!")
 
     def check_started(self, waits: bool) -> None:
-        """If it `waits`, that is until the `exec`."""
+        """Raise the child's error if the program could not be started. With `waits`, first wait for the `exec`."""
         os.set_blocking(self._errors, waits)
         with contextlib.suppress(BlockingIOError):
             if error := os.read(self._errors, 1 << 16):
@@ -80,7 +80,7 @@ class Child:
 
 
 def fork(work: Callable[[], object]) -> int:
-    """The child does the work with all signals blocked, and never returns."""
+    """Run `work` in a child process with all signals blocked, and return the child's pid."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # it takes no lock of our threads'
@@ -96,7 +96,7 @@ def fork(work: Callable[[], object]) -> int:
 
 
 def python_command(arguments: Sequence[str]) -> list[str]:
-    """With the options that this interpreter was given, such as -u and -O, less those that lock the agent out."""
+    """A command for this interpreter with its own options, such as -u and -O, except those that disable the agent."""
     options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
     if options and options[-1].startswith("-") and options[-1].endswith(("m", "c")):
         options[-1] = options[-1][:-1]
@@ -105,7 +105,7 @@ def python_command(arguments: Sequence[str]) -> list[str]:
 
 
 def _hide(folder: Path) -> None:
-    """From the terminal, and from Ctrl-C."""
+    """Detach this process from the terminal and from Ctrl-C, and send its output to files in `folder`."""
     os.setpgid(0, 0)
     for descriptor, path in enumerate((Path(os.devnull), folder / STDOUT, folder / STDERR)):
         opened = os.open(path, os.O_WRONLY | os.O_CREAT if descriptor else os.O_RDONLY, 0o600)

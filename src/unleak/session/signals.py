@@ -22,7 +22,7 @@ _REPORT_SECONDS = 0.1
 
 
 class Relay:
-    """Make it before any thread is started."""
+    """Forwards signals. This forks, so make it before any thread is started."""
 
     def __init__(self) -> None:
         self.deliver: Callable[[int], None] = lambda number: None  # gets the signals that only we were sent
@@ -33,13 +33,13 @@ class Relay:
         if self._reporter == 0:
             self._report(sink)
         os.close(sink)
-        # One that is ignored, as under nohup, stays so for now, and the program inherits that.
+        # A signal that is ignored, as under nohup, stays ignored for now so that the program inherits that.
         heeded = [number for number in _RELAYED if signal.getsignal(number) is not signal.SIG_IGN]
         self._previous = {number: signal.signal(number, self._on_signal) for number in heeded}
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def take_ignored(self) -> None:
-        """Once the program has started. It may set a handler of its own for those."""
+        """Once the program has started, also forward the ignored signals. It may have set handlers for them."""
         self._previous |= {n: signal.signal(n, self._on_signal) for n in _RELAYED if n not in self._previous}
 
     def close(self) -> None:
@@ -65,7 +65,7 @@ class Relay:
 
 
 def describe_ending(status: int) -> str:
-    """From the program's status, which is negative for a signal. Empty if it simply finished."""
+    """A sentence for the program's exit status, which is negative for a signal. Empty for a normal exit."""
     if status == -signal.SIGKILL:
         return "The program was killed (SIGKILL), which is what the system does when memory runs out."
     if status < 0:
@@ -74,7 +74,7 @@ def describe_ending(status: int) -> str:
 
 
 def end_by(number: int) -> None:
-    """Die as the program did, so that a shell or a scheduler sees the same."""
+    """Die by the same signal as the program, so that a shell or a scheduler sees the same status."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the program's core file is the one that matters
     with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
         signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Sees a job to its end once it has been asked to stop. It is forced only when its cleanup has stalled."""
+"""Waits for a job that was asked to stop, and sends it stronger signals only when its cleanup has stalled."""
 
 import contextlib
 import os
@@ -27,8 +27,8 @@ class JobStop:
         is_in_step: Callable[[], bool],
         tell: Callable[[str], None] | None,
     ) -> None:
-        """Without `tell`, for word of a long wait, writing is not waited for."""
-        self.force = ""  # as a sentence, if any was needed
+        """`tell` informs the user of a long wait. If it is None, the job gets no extra time for writing files."""
+        self.force = ""  # a sentence for the report, once a stronger signal was needed
         self._group, self._ignored = _group(top), _ignored(top)
         self._programs, self._is_in_step, self._tell = programs, is_in_step, tell
         self._waits_for_writes = tell is not None
@@ -78,7 +78,7 @@ class JobStop:
         return True
 
     def _send(self, number: int, before: Callable[[list[int]], object] = id) -> None:
-        """A shell passes no signal on, so each process gets its own. Children go last, or their parent complains."""
+        """Signal each process, since a shell passes no signal on. Children go last, or their parent would complain."""
         programs = set(self._programs())
         if number == signal.SIGINT:  # a launcher that keeps its ranks from the terminal passes it on itself
             programs = {pid for pid in programs if _group(pid) == self._group}
@@ -91,7 +91,7 @@ class JobStop:
                 process.send_signal(number)
 
     def _family(self) -> list[psutil.Process]:
-        """Those that were asked, and all below them but unleak's copies. Parents come first."""
+        """The processes that were asked to stop and their descendants, parents first, without unleak's snapshots."""
         family: dict[psutil.Process, None] = {}
         for root in self._asked:
             with contextlib.suppress(psutil.Error):
@@ -100,7 +100,7 @@ class JobStop:
         return list(family)
 
     def _is_in_foreground(self, pid: int) -> bool:
-        """Not one that was meant to be left running: by `setsid`, by `nohup`, or by a script's `&`."""
+        """False for a process that was meant to keep running, by `setsid`, `nohup` or a script's `&`."""
         return _group(pid) == self._group and _ignored(pid) <= self._ignored
 
 
@@ -127,7 +127,7 @@ def _group(pid: int) -> int:
 
 
 def _ignored(pid: int) -> set[int]:
-    """Of the signals that `nohup` and `&` have a process ignore, and that a program seldom ignores by itself."""
+    """Which of SIGHUP and SIGINT the process ignores. `nohup` and `&` cause that, and programs seldom do."""
     with contextlib.suppress(OSError, StopIteration), open(f"/proc/{pid}/status", "rb") as status:
         mask = next(int(line.split()[1], 16) for line in status if line.startswith(b"SigIgn:"))
         return {number for number in (signal.SIGHUP, signal.SIGINT) if mask >> number - 1 & 1}

@@ -63,12 +63,12 @@ def request(what: TraceRequest, thread: int, data: "int | ctypes.Array[Any]" = 0
 
 
 def last_error() -> OSError:
-    """Of a call through ctypes."""
+    """The `errno` of the latest call through ctypes, as an exception."""
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def event_thread(thread: int) -> int:
-    """After a birth, the new thread. After an `exec`, the id that the thread had before."""
+    """After a fork or clone, the new thread's id. After an `exec`, the id that the thread had before."""
     message = (ctypes.c_ulong * 1)()
     request(TraceRequest.GET_EVENT, thread, message)
     return int(message[0])

@@ -38,7 +38,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 class Isolation:
     def __init__(self, allows_network: bool, announce: Callable[[str], None]) -> None:
-        """`announce` gets the first address that is refused, at once, since a job may then wait for ever."""
+        """`announce` is told at once of the first address that is blocked, since the job may then retry for ever."""
         if sys.platform != "linux" or not syscalls.IS_SUPPORTED:
             raise NotIsolated("isolation needs Linux on x86-64 or 64-bit Arm")
         try:
@@ -55,7 +55,7 @@ class Isolation:
         self._stream = Stream(ours)
 
     def enter(self) -> None:
-        """In the job's first process, before it becomes the program."""
+        """Isolate the calling process. Runs in the job's first process, before its `exec`."""
         _prctl(_SET_DUMPABLE, 1)
         _prctl(_SET_TRACER, self._tracer)  # for Yama. It fails where there is none
         self._stream.send(os.getpid())
@@ -73,7 +73,7 @@ class Isolation:
             raise NotIsolated(f"a test write was not redirected to the temporary folder ({error.strerror})") from None
 
     def finish(self) -> Withheld:
-        """Ends whatever is left of the job, which cannot go on without its tracer."""
+        """Kill what is left of the job, which cannot run without its tracer, and return what it would have changed."""
         os.kill(self._tracer, signal.SIGTERM)
         with self._stream.connection:
             try:
@@ -95,7 +95,7 @@ class Isolation:
             os.rmdir(probe)
 
     def _trace(self, stream: Stream) -> NoReturn:
-        """The life of the tracer's process. SIGTERM ends it, which it also gets if the supervisor dies."""
+        """The tracer process's main function. SIGTERM ends it, and it gets one if the supervisor dies."""
         os.setsid()  # out of the reach of Ctrl-C and Ctrl-Z
         gc.freeze()  # so that no file object of the supervisor's closes a descriptor whose number is in use again
         kept = sorted({2, stream.connection.fileno(), *self.scratch.locks})

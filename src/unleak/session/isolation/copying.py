@@ -1,4 +1,4 @@
-"""Makes the job's own version of a file of the user's."""
+"""Copies one of the user's files, so that the job can change the copy."""
 
 import contextlib
 import errno
@@ -18,7 +18,7 @@ _BLOCK_BYTES = 512  # the unit of `st_blocks`
 def copy_file(
     source: bytes, target: bytes, status: os.stat_result, with_content: bool, note: Callable[[str], None]
 ) -> None:
-    """Of a folder, which must exist at `target`, only the owner, mode and times are copied."""
+    """Copy `source` to `target`. For a folder, `target` must exist, and only the owner, mode and times are copied."""
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink(source), target)
     elif stat.S_ISREG(status.st_mode):
@@ -30,13 +30,13 @@ def copy_file(
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(target)
             raise
-    with contextlib.suppress(OSError):  # only root can give it away
+    with contextlib.suppress(OSError):  # only root can change the owner
         os.lchown(target, status.st_uid, status.st_gid)
     shutil.copystat(source, target, follow_symlinks=False)
 
 
 def _copy_content(source: bytes, copy: int, status: os.stat_result, note: Callable[[str], None]) -> None:
-    """Blocks are shared where the file system can. Holes stay holes: a database's file may be mostly one."""
+    """Share blocks where the file system can, and keep holes, since a database's file may be mostly empty."""
     with open(source, "rb", buffering=0) as original:
         with contextlib.suppress(OSError):
             fcntl.ioctl(copy, _CLONE, original.fileno())

@@ -1,4 +1,4 @@
-"""A second guard. Should the tracer ever let a write through to one of the user's files, the kernel refuses it."""
+"""A second line of defence: if the tracer lets a write to one of the user's files through, the kernel refuses it."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,7 @@ _syscall = ctypes.CDLL(None, use_errno=True).syscall
 
 
 def restrict(writable: Iterable[bytes]) -> None:
-    """For this process and its children. Nothing happens on a kernel without Landlock, or before Linux 5.19."""
+    """Let this process and its children write only below `writable`. Does nothing without Landlock (Linux 5.19)."""
     if (version := _call(_CREATE, None, 0, _ASK_VERSION)) < 2:
         return
     content = _WRITE | (_TRUNCATE if version > 2 else 0)
@@ -36,7 +36,7 @@ def restrict(writable: Iterable[bytes]) -> None:
 
 
 def _open_for_writing() -> list[bytes]:
-    """Such as the log that /dev/stdout leads to."""
+    """Paths of the files that are already open for writing, such as a log to which stdout is redirected."""
     found = []
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Lists a folder in which the job has made or removed something, in the place of `getdents`."""
+"""Answers `getdents` for a folder in which the job has created or removed something."""
 
 import errno
 import os

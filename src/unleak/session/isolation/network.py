@@ -83,7 +83,7 @@ class Network:
         return call.changed({1: changed})
 
     def _translated(self, call: SystemCall, pointer: int, length: int) -> bytes:
-        """Empty if the address can stay."""
+        """The socket address to use in place of the given one, or b"" if that can stay."""
         if not pointer or int32(length) <= _FAMILY.size:
             return b""
         given = call.thread.read(pointer, min(int32(length), _LARGEST_ADDRESS))
@@ -146,7 +146,7 @@ class Network:
         return self._socket_address(place.real) if place.is_diverted else b""
 
     def _socket_address(self, real: bytes) -> bytes:
-        """A path that the layer has made too long goes through a link to its folder."""
+        """The address for a Unix socket's real path. One that is too long is reached through a link to its folder."""
         if len(real) > _LONGEST_SOCKET_PATH:
             folder, _, name = real.rpartition(b"/")
             self._aliases += 1
@@ -165,7 +165,7 @@ def _plain(address: _Address) -> _Address:
 
 @functools.lru_cache(maxsize=1024)
 def _is_local(address: _Address) -> bool:
-    """Only an address of this machine can be bound."""
+    """Whether the address belongs to this machine, which is so if a socket can be bound to it."""
     if address.is_loopback or address.is_unspecified:
         return True
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6

@@ -1,8 +1,8 @@
-"""The files as the job sees them: the user's, with the job's changes on top. Nothing here writes to the user's.
+"""The files as the job sees them: the user's files with the job's changes on top. Nothing here writes to the former.
 
-Each name that the job has made, changed, moved or removed is bound to the place where it really is. What the job has
-written lies in a layer, at the path that the job knows it by. A name that was removed is bound to its empty place
-there, and one that was only moved to the user's file, which is so not copied.
+Each name that the job has created, changed, moved or removed is "bound" to its real path. What the job writes is kept
+in a "layer", a scratch folder that mirrors the paths that the job uses. A removed name is bound to its missing path in
+the layer. A moved name is bound to the user's file, so moving copies nothing.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ class FilePlace(NamedTuple):
     seen: bytes  # its absolute path for the job, without links. The root's is empty
     real: bytes
     is_diverted: bool = False  # the kernel would get elsewhere by the path that the job gave
-    is_passed: bool = False  # it is no file of the user's, and calls on it go through: a pipe, /proc/PID, the scratch
+    is_passed: bool = False  # calls on it need no redirecting: a pipe, /proc/PID, or the scratch folder
 
 
 class Overlay:
@@ -39,7 +39,7 @@ class Overlay:
 
     @property
     def has_changes(self) -> bool:
-        """That a lookup could miss."""
+        """Whether the job has changed something that a lookup of the real path would miss."""
         return bool(self.bound) or self._has_changed_folder
 
     def real_of(self, seen: bytes) -> bytes:
@@ -54,7 +54,7 @@ class Overlay:
         return (names and names.get(name)) or real_folder + b"/" + name
 
     def seen_of(self, real: bytes) -> bytes:
-        """For what the kernel names as a working folder or an open file."""
+        """The job's name for a real path that the kernel reports, such as its working folder or an open file."""
         if layer := self.scratch.layer_of(real):
             return real.removeprefix(layer)
         start = real if self._moved else b""
@@ -66,14 +66,14 @@ class Overlay:
         return place.is_passed or bool(self.scratch.layer_of(place.real))
 
     def entries(self, folder: FilePlace) -> Iterator["os.DirEntry[bytes] | tuple[bytes, os.stat_result]"]:
-        """Those that the folder really has and the job has left alone, and then the bound ones."""
+        """The folder's real entries that the job has left alone, followed by the bound ones."""
         names = self.bound.get(folder.seen, {})
         with os.scandir(folder.real or b"/") as found:
             yield from (entry for entry in found if entry.name not in names)
         yield from ((name, status) for name, real in names.items() if (status := status_of(real)))
 
     def reserve(self, place: FilePlace) -> bytes:
-        """Where the kernel is to create it."""
+        """Bind a new name, and return the real path at which the kernel should create it."""
         if place.is_passed:
             return place.real
         if status_of(place.real):
@@ -84,14 +84,14 @@ class Overlay:
         return slot
 
     def room_in(self, folder: FilePlace) -> bytes:
-        """Where the kernel is to create a file without a name."""
+        """The real folder in which the kernel should create an unnamed file."""
         if self.is_own(folder):
             return folder.real
         self._check_writable(folder.real)
         return os.path.dirname(self._slot_with_folder(folder.seen + b"/"))
 
     def claim(self, place: FilePlace, with_content: bool = True) -> bytes:
-        """The job's own version of something that exists."""
+        """The real path of the job's own copy of an existing file. The copy is made now if necessary."""
         if self.is_own(place):
             return place.real
         status = os.lstat(place.real or b"/")
@@ -103,7 +103,7 @@ class Overlay:
         return slot
 
     def link(self, source: FilePlace, target: FilePlace) -> None:
-        """To one of the user's files."""
+        """Make `target` a hard link to one of the user's files."""
         if stat.S_ISDIR(os.lstat(source.real).st_mode):
             raise failure(errno.EPERM)
         if target.is_passed:
@@ -184,7 +184,7 @@ class Overlay:
             self.bound.setdefault(folder, {})[name] = real
 
     def _unbind(self, place: FilePlace) -> None:
-        """A file that comes and goes, as `tempfile` makes one to try its folder, leaves nothing bound."""
+        """Record that a name is gone. One that the user's files never had, such as a temporary, is forgotten."""
         folder, _, name = place.seen.rpartition(b"/")
         if os.path.lexists(self.real_of(folder) + b"/" + name):
             self._bind(place.seen, self._slot(place.seen))
@@ -220,7 +220,7 @@ class Overlay:
         return self.stand_ins[folder]
 
     def _check_writable(self, folder: bytes) -> os.stat_result:
-        """Only its owner can have changed its mode."""
+        """Raise unless the user may write in the folder. The stand-in's mode counts only for the folder's owner."""
         status = os.stat(folder or b"/")
         check_access(self.stand_ins.get(folder, folder) if status.st_uid == os.geteuid() else folder, os.W_OK | os.X_OK)
         return status
@@ -254,5 +254,5 @@ def check_access(real: bytes, mode: int) -> None:
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
-    """A copy keeps these until it is written to."""
+    """The fields of a file's status that a copy shares with the original until the copy is changed."""
     return status.st_mode, status.st_size, status.st_mtime_ns

@@ -49,7 +49,7 @@ class Resolver:
         return FilePlace(seen, now, not seen == now == real.rstrip(b"/"))
 
     def link_target(self, link: FilePlace) -> bytes:
-        """The links in /proc have the real path of what a process has open."""
+        """The target of a link. Links in /proc hold real paths, which are translated to the job's names."""
         target = os.readlink(link.real)
         is_open_file = _OF_A_PROCESS.match(link.seen) and target.startswith(b"/")
         return (self._overlay.seen_of(target) or b"/") if is_open_file else target

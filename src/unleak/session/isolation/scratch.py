@@ -1,4 +1,4 @@
-"""The folders that take what an isolated job writes. They go when it ends, or with the next job after a kill."""
+"""The temporary folders that receive an isolated job's writes. If unleak is killed, the next run removes them."""
 
 import contextlib
 import fcntl
@@ -16,7 +16,7 @@ _PREFIX = b".unleak-%04x-" % (zlib.crc32(os.fsencode(os.uname().nodename)) & 0xF
 
 
 class Scratch:
-    """Shared memory has a folder of its own, so that it stays in memory."""
+    """One folder on disk, and one in /dev/shm so that the job's shared memory stays in memory."""
 
     def __init__(self) -> None:
         self.roots: list[bytes] = []
@@ -38,7 +38,7 @@ class Scratch:
         return self._layers[-1 if seen.startswith(SHARED_MEMORY + b"/") else 0]
 
     def layer_of(self, real: bytes) -> bytes:
-        """Empty if it lies in none."""
+        """The layer that contains a real path, or b"" if none does."""
         if not real.startswith(self._inside):
             return b""
         return next((layer for layer in self._layers if (real + b"/").startswith(layer + b"/")), b"")
@@ -59,7 +59,7 @@ class Scratch:
 
 
 def remove_tree(root: bytes) -> None:
-    """Also the folders that the job has made read-only. No link is followed."""
+    """Remove a tree, including folders that the job made read-only. No link is followed."""
     pending = [root]
     while pending:
         with contextlib.suppress(OSError):

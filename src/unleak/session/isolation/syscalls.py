@@ -60,7 +60,7 @@ LOOKUPS = frozenset(numbers(_LOOKUPS))
 
 
 class _Rule(NamedTuple):
-    """The first that matches a call decides."""
+    """What to do at a system call. The first rule that matches decides."""
 
     name: str
     action: int
@@ -68,7 +68,7 @@ class _Rule(NamedTuple):
 
 
 def change_filter() -> bytes:
-    """Every thread of the job has it from the start."""
+    """The filter that stops at calls that change something. Every thread of the job has it from the start."""
     everything = 0xFFFFFFFF
     return _compile(
         [
@@ -86,7 +86,7 @@ def change_filter() -> bytes:
 
 
 def lookup_filter() -> bytes:
-    """It is added once the job has changed a file. `fstat` comes as one of the first two, and needs no stop."""
+    """The filter that also stops at lookups, added once the job has changed a file. The first rules let `fstat` by."""
     return _compile(
         [
             _Rule("newfstatat", _ALLOW, (24, _IF_ANY_BIT, AT_EMPTY_PATH)),

@@ -54,7 +54,7 @@ class ChangedCall(NamedTuple):
 
 
 def answer(result: int) -> ChangedCall:
-    """Nothing is run. An error is its negative number."""
+    """Skip the thread's call, and give it `result`. An error is a negative errno."""
     return ChangedCall("getpid", (), lambda _: result)
 
 
@@ -117,7 +117,7 @@ class JobThread:
 
 
 class SystemCall:
-    """One that the thread is about to make."""
+    """A system call that a stopped thread is about to make."""
 
     def __init__(self, thread: JobThread) -> None:
         self.thread = thread

@@ -1,8 +1,9 @@
-"""Traces every thread of an isolated job, and has the system calls at which they stop handled.
+"""Traces every thread of an isolated job, and passes the system calls at which they stop to their handlers.
 
-Imports look up tens of thousands of paths, and a stop costs more than the lookup. So threads stop only for changes
-until there is one that a lookup could miss. They then stop at every call, in case it is undone at once, as with a
-temporary file. If it stays, each thread is made to add the filter for lookups, which cannot be taken off again.
+Imports look up tens of thousands of paths, and a stop costs more than the lookup. So at first threads stop only at
+calls that change something. Once there is a change that a lookup could miss, they stop at every call for a while, in
+case the change is undone at once, as with a temporary file. If it stays, each thread is made to install the filter for
+lookups, which cannot be removed again.
 """
 
 import contextlib
@@ -38,8 +39,8 @@ class JobTracer:
         self._handlers, self._has_changes, self._note = handlers, has_changes, note
         self._threads: dict[int, JobThread] = {}
         self._buffers: defaultdict[int, list[int]] = defaultdict(list)  # by process: free ones, for changed arguments
-        self._calls = 0  # that threads have stopped at for want of the filter
-        self._is_watching = False  # lookups
+        self._calls = 0  # how many calls threads have stopped at because they lack the lookup filter
+        self._is_watching = False  # whether lookups have to be intercepted
         self._can_spin = len(os.sched_getaffinity(0)) > 1
 
     def seize(self, pid: int) -> None:
@@ -47,7 +48,7 @@ class JobTracer:
         self._adopt(pid)
 
     def run(self) -> None:
-        """Until no thread is left."""
+        """Handle stops until no thread is left."""
         with contextlib.suppress(ChildProcessError):
             while True:
                 found, status = self._wait()
@@ -75,7 +76,7 @@ class JobTracer:
         return os.waitpid(-1, ANY_THREAD)
 
     def _adopt(self, new: int) -> JobThread:
-        """It has inherited the filter for certain only if every thread has that."""
+        """Track a new thread. It has certainly inherited the lookup filter only if every other thread has it."""
         has_filter = bool(self._threads) and all(thread.has_lookup_filter for thread in self._threads.values())
         return self._threads.setdefault(new, JobThread(new, has_filter))
 
@@ -129,7 +130,7 @@ class JobTracer:
             self._handle(call)
 
     def _handle(self, call: SystemCall) -> None:
-        """Whatever goes wrong, the call does not run as it was made."""
+        """Run the call's handler. If that fails, the call fails too, and never runs unredirected."""
         try:
             replacement = self._handlers[call.name](call)
         except OSError as error:
