@@ -1,1 +1,1 @@
-"""The heap graph: roots, named edges, paths and retained bytes. It knows no framework."""
+"""Reads Python's heap as a graph of objects and references. It knows no framework. Start with `walk`."""

@@ -72,7 +72,7 @@ class Authors:
 
     @contextlib.contextmanager
     def suppress(self, *kinds: type[Exception]) -> Iterator[None]:
-        """Unless a signal handler raised it. A `TimeoutError` is an `OSError` too."""
+        """Like `contextlib.suppress`, but lets through an error from a signal handler, such as a timeout."""
         try:
             yield
         except kinds as error:

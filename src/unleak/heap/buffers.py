@@ -1,4 +1,4 @@
-"""Sees to it that memory counts once, however many objects of however many frameworks share it."""
+"""Counts each buffer once, even if several arrays or frameworks share it."""
 
 import bisect
 from collections import defaultdict
@@ -13,7 +13,7 @@ class Buffers:
         self._lenders: dict[tuple[str, int], list[tuple[Shape, object]]] = defaultdict(list)
 
     def claim(self, buffer: Buffer) -> bool:
-        """Whether the buffer is new. Borrowed ones come after `seal`, and count only if no owner was met."""
+        """Whether the buffer is yet to be counted. Call `seal` before borrowed ones, which may lie inside another."""
         start = buffer.device, buffer.address
         if start in self._sizes:
             return False
@@ -28,7 +28,7 @@ class Buffers:
         self._starts = sorted(start for start in self._sizes if start[1] > 0)
 
     def offer(self, shape: Shape, obj: object) -> None:
-        """DLPack leaves no reference from an importer to its exporter. Only their addresses match."""
+        """Notes an array that may have been exported. DLPack leaves no reference to it, only the same address."""
         if start := shape.lent_at(obj):
             self._lenders[start].append((shape, obj))
 

@@ -20,7 +20,7 @@ def _do_nothing() -> None:
 
 
 def _find_list() -> list[tuple[object, ...]]:
-    """At import, since asking for referrers takes the longer the larger the heap is."""
+    """Finds the list of handlers. It runs at import, while the heap is small and `gc.get_referrers` is quick."""
     atexit.register(_do_nothing)
     entries = [found for found in gc.get_referrers(_do_nothing) if type(found) is tuple]
     return next((found for found in gc.get_referrers(*entries) if type(found) is list and found is not entries), [])

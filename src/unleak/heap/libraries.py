@@ -1,4 +1,4 @@
-"""A quick search of what the libraries hold. Walking all of it with names would take several seconds."""
+"""Finds which library holds an object. It follows the collector's references only, as a full walk takes seconds."""
 
 import gc
 import itertools

@@ -1,4 +1,4 @@
-"""Finds a holder that no root leads to, by climbing from what it holds."""
+"""Finds a holder that only C code refers to, by going up through the referrers of an object that it keeps."""
 
 import gc
 

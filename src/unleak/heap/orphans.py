@@ -1,4 +1,7 @@
-"""Sorts out the objects that the program's roots do not reach: cycles, and what something else holds."""
+"""Sorts the orphans: the objects that none of the program's variables reaches.
+
+An orphan is in a reference cycle, or else a library or C code holds it. Each group gets a root, and is walked from it.
+"""
 
 import gc
 from collections import deque
@@ -11,8 +14,6 @@ from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import ITEM, Opaque, Role
 from unleak.heap.sites import Reference
 from unleak.heap.walk import Heap
-
-__all__ = ["Graph", "Orphans", "cyclic_components", "reachable"]
 
 _PLAIN_CONTAINERS = frozenset(map(id, (dict, tuple, list, set, deque)))
 _CALL_PARTS = frozenset(map(id, (tuple, CellType, MethodType)))  # arguments, a captured variable, a bound method
@@ -72,7 +73,7 @@ class Orphans:
         return [self._objects[member] for members in cyclic_components(self._graph, below) for member in members]
 
     def is_held_from_outside(self, entry: object) -> bool:
-        """Whether an older object that no walk has met refers to the cycle, which is then no garbage."""
+        """Whether an older object that the walk has not seen refers to the cycle. If so, it is not garbage."""
         referrers = gc.get_referrers(*map(self._objects.__getitem__, self._cycles[id(entry)][:50]))
         recent = set(map(id, gc.get_objects(0)))  # unleak's own lists are among these
         heap = self._heap
@@ -114,7 +115,7 @@ class Orphans:
         heap = self._heap
         if id(obj) in self._objects or obj in heap or heap.is_boundary(obj) or isinstance(heap.shape(obj), Opaque):
             return False
-        # The hook's frames lead to the value that the program is returning, but are not what keeps it.
+        # The tracer's frames lead to the value that the program is returning, but are not what keeps it.
         if type(obj) is FrameType and heap.authors.of_frame(obj) is Author.UNLEAK:
             return False
         if type(obj) is MethodType and heap.is_unleaks(obj.__self__):
@@ -127,7 +128,7 @@ class Orphans:
         return "graph" if shape.role is Role.NODE else shape.name
 
     def _is_collectable(self, members: list[int]) -> bool:
-        """Do as the collector would. The target of a reference that it cannot see counts as held from outside."""
+        """Whether `gc.collect()` would free the cycle. It keeps the target of any reference that it cannot see."""
         alive = set(members)
         edges = [(source, target) for source in members for target in self._graph[source] if target in alive]
         unseen = [(source, target) for source, target in edges if not self._collector_sees(source, target)]

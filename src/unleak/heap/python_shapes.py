@@ -49,12 +49,12 @@ class Text(Opaque):
 
 
 def _filled_places(items: tuple[object, ...]) -> Iterable[object]:
-    """`tuple(generator)` has empty places while the generator runs, and to iterate over those is a segfault."""
+    """`tuple(generator)` has empty slots while the generator runs, and to iterate over those is a segfault."""
     return gc.get_referents(items)[::-1]
 
 
 def _is_filled(items: tuple[object, ...]) -> bool:
-    """By its last place alone, so that no item is touched."""
+    """Whether a tuple is complete. It reads only the last slot, so that no item's page is written to."""
     end = id(items) + tuple.__basicsize__ + tuple.__itemsize__ * tuple.__len__(items)
     return bool(ctypes.c_size_t.from_address(end - tuple.__itemsize__).value)
 
@@ -274,7 +274,7 @@ class ContextVariable(Shape):
 
 
 class Context(Shape):
-    """That of a task or of another thread."""
+    """The `contextvars` context of a task or of another thread."""
 
     def edges(self, obj: contextvars.Context) -> Iterable[Edge]:
         return [*((f"<{variable.name}>", value) for variable, value in obj.items()), *unnamed_edges(obj)]

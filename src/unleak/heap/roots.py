@@ -20,7 +20,7 @@ _get_handler = sys.modules["_signal"].getsignal  # `signal.getsignal` would comp
 
 
 class Anchor(Enum):
-    """What keeps a root's objects in memory."""
+    """What keeps a root's objects alive."""
 
     GLOBAL = auto()
     LOCAL = auto()
@@ -31,12 +31,14 @@ class Anchor(Enum):
 
 @dataclass(eq=False)
 class Root:
+    """A start of the walk, such as the globals of a module or the locals of a frame. Its edges are the variables."""
+
     anchor: Anchor
     name: str
     edges: list[Edge]
     library: str | None = None
     hint: str = ""  # how to make it let go, where that is not obvious
-    kept_by: str = ""  # for what the program never named
+    kept_by: str = ""  # who keeps these objects, if the program has no variable for them
     filled_by: str = ""  # the compiled function that stores into it, with its module
     emptied_by: str = ""  # and the one that makes it let go
     frame: FrameType | None = None  # whose variables these are

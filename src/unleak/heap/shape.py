@@ -1,4 +1,4 @@
-"""The vocabulary in which Python's types and each framework describe their objects to the walk."""
+"""`Shape` tells the walk how to read the objects of one class. Python's types and each framework subclass it."""
 
 import functools
 import gc
@@ -98,7 +98,7 @@ def attribute_label(name: str) -> str:
 
 
 class Shape:
-    """How to look into the objects of one class. As it stands, it reads an ordinary instance."""
+    """How to read the objects of one class without running their code. This base class reads ordinary instances."""
 
     role = Role.PLAIN
     wording = Wording()
@@ -141,7 +141,7 @@ class Shape:
         return self.edges(obj)
 
     def in_bulk(self, objects: list[Any]) -> Bulk | None:
-        """None if they must be read one by one. Here that is unless they all have the same attributes."""
+        """Reads many objects at once. None if they must be read one by one, as when their attributes differ."""
         if type(self) is not Shape or not self._is_all_python:
             return None
         try:
@@ -193,7 +193,7 @@ class Shape:
         return None
 
     def birth(self, obj: Any) -> int | None:
-        """The reading of the framework's clock when the object was made."""
+        """When the object was made, as the value of the framework's counter of graph nodes."""
         return None
 
     def call_sites(self, obj: Any) -> Iterable[tuple[str, int]]:
@@ -224,7 +224,7 @@ class Shape:
         return None
 
     def diagnose(self, obj: Any) -> Finding | None:
-        """For a holder that only its framework can explain. It is then also charged with what the meters show."""
+        """Explains a holder that only its framework understands. Untraceable growth is then counted for it too."""
         return None
 
     def describe(self, obj: Any) -> str:

@@ -1,4 +1,4 @@
-"""What a walk gives: the tree of paths, and the references and skipped items along them."""
+"""The tree of reference paths that a walk builds. A site is one path, with all the objects at its end."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,11 +19,11 @@ class Site:
     role: Role
     key: int  # the same for the same path in every snapshot of a process
     objects: list[object] = field(default_factory=list)
-    overhead: int = 0
+    overhead: int = 0  # bytes of the objects themselves, without their buffers
     buffers: dict[str, int] = field(default_factory=dict)  # bytes by device
-    shown: int = 0
-    length: int = 0
-    scale: float = 1.0  # how many objects each of these stands for
+    shown: int = 0  # bytes of its arrays' own elements, which for a view are fewer than it keeps alive
+    length: int = 0  # the items of its containers, or the number of its graphs
+    scale: float = 1.0  # where only a sample was walked: how many objects each of these stands for
     item_scale: float = 1.0  # and the same for the items of each
     children: dict[tuple[str, str], "Site"] = field(default_factory=dict)
 
@@ -54,7 +54,7 @@ class Skipped(NamedTuple):
     site: int
     container: object
     items: int
-    static: int  # of those, the ones that it had at the loop's first walk. A sample stands for the others
+    static: int  # of those, the ones that it had at the first snapshot. A sample stands for the others
 
 
 def site_at(sites: dict[int, Site], parent: Site | None, label: str, name: str, role: Role) -> Site:
@@ -73,6 +73,6 @@ def site_at(sites: dict[int, Site], parent: Site | None, label: str, name: str, 
 
 
 def _repetition(parent: Site, label: str, name: str) -> Site | None:
-    """A path that has followed the same reference twice goes round in a circle, so that a linked list is one site."""
+    """The earlier site that a path returns to when it repeats a reference, so that a linked list is one site."""
     alike = [site for site in parent.lineage() if site.label == label and site.name == name]
     return alike[0] if len(alike) >= 2 else None

@@ -1,6 +1,6 @@
-"""Which items of large containers a walk passes over, so that its cost follows what changes.
+"""Decides which items of large containers a walk skips, so that a static data set costs nothing to snapshot.
 
-A loop's first walk notes how long each large container is. Every walk then passes over that many items, and enters
+A loop's first walk notes how long each large container is. Every later walk skips that many items, and enters
 only those after them. Skipped items count as nothing: an estimate from a sample would add noise to every growth.
 
 A loop that only loads data may add millions of items itself. There the newest few stand for all that it has added.
@@ -15,10 +15,10 @@ MOST_ADDED, SAMPLE = 30_000, 3_000  # items in one container: beyond the first n
 
 
 class Skips:
-    """For one walk."""
+    """The items that one walk skips."""
 
     def __init__(self, counts: SkipCounts | None, may_sample: bool = False) -> None:
-        """Without `counts` it chooses them."""
+        """`counts` is None for a loop's first walk, which chooses them."""
         self.may_sample = may_sample
         self.counts: SkipCounts = {} if counts is None else counts
         self._chooses = counts is None
@@ -63,7 +63,7 @@ def count_skipped(counts: SkipCounts) -> int:
 
 
 def _chosen(lengths: dict[int, int]) -> dict[int, int]:
-    """Many short containers are large together. A few beside a long one are the program's state, and are walked."""
+    """The containers to skip. Many short ones count together, but a few beside a long one are walked as state."""
     total = sum(lengths.values())
     if total < LARGE:
         return {}

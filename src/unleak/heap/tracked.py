@@ -13,7 +13,7 @@ from typing import cast
 
 
 def classes() -> list[type]:
-    """Those that have an instance."""
+    """The classes that have a tracked instance."""
     found = list(map(type, lazily(None)))
     return list(dict(zip(map(id, found), found, strict=True)).values())
 
@@ -36,7 +36,7 @@ def all_but_tuples(generation: int | None = None) -> list[object]:
 
 
 def with_tuples(objects: list[object]) -> list[object]:
-    """A tuple that some object refers to is finished."""
+    """Adds the tuples that `objects` refer to. Those are complete, and so safe to hold."""
     found: dict[int, object] = {}
     level = objects
     while level:

@@ -119,7 +119,7 @@ class Heap:
         return type(self.shape(obj)) is _Ours
 
     def is_boundary(self, obj: object) -> bool:
-        """Numbers, and a library's classes: every instance refers to those, and they lead everywhere."""
+        """Whether the walk stops at `obj`: a number, or a library's class, which would lead into the whole library."""
         cls = type(obj)
         if id(cls) in _NUMBER_SIZES:
             return True
@@ -131,6 +131,7 @@ class Heap:
         return author is Author.UNLEAK or (author is not Author.USER and not self.enter_libraries)
 
     def edges(self, obj: object) -> list[Edge]:
+        """Reads the references of `obj`, each with its label."""
         try:
             shape = self.shape(obj)
             loans = [(LOAN, lender) for lender in self._buffers.lenders(shape, shape.buffer(obj))]
@@ -145,14 +146,17 @@ class Heap:
         return [target for _, target in self.edges(obj) if not roles or self.shape(target).role in roles]
 
     def meet(self, young: Iterable[object]) -> None:
-        """Before a walk: note the arrays that only another framework's use of their memory may keep alive."""
+        """Before a walk: note the arrays that another framework may be keeping alive, through DLPack."""
         for obj in young:
             if (shape := self.shape(obj)).role is Role.ARRAY:
                 with contextlib.suppress(RuntimeError, KeyError):  # it has no data
                     self._buffers.offer(shape, obj)
 
     def walk(self, tiers: Iterable[list[Root]]) -> None:
-        """Add what the roots reach. Graphs come last: what Python code can see is never blamed on a graph."""
+        """Visits all that the roots reach, one tier after the other.
+
+        Autograd graphs come last, so that a tensor which a variable also holds is never blamed on a graph.
+        """
         for tier in tiers:
             self.roots += tier
             for root in tier:
@@ -176,7 +180,7 @@ class Heap:
         self._borrowed.clear()
 
     def release(self) -> None:
-        """Let go of every object now. Sites refer to each other, and would wait for the collector."""
+        """Lets go of every object now. Sites form cycles, which would otherwise keep them until a collection."""
         for site in self.sites.values():
             site.objects.clear()
             site.children.clear()
@@ -187,6 +191,7 @@ class Heap:
         self._buffers = Buffers()
 
     def _drain(self) -> None:
+        """The main loop: visits the objects of one site, and queues what they refer to under its child sites."""
         while self._queue:
             site, objects = self._queue.popleft()
             site.objects += objects
@@ -201,7 +206,7 @@ class Heap:
             self._enqueue(site, found)
 
     def _visit_large(self, site: Site, containers: list[object], found: _Found) -> list[object]:
-        """Visits those that have items to skip, and returns the others."""
+        """Visits the containers that have items to skip, and returns the others."""
         lengths = dict(zip(map(id, containers), map(self.shape(containers[0]).length, containers), strict=True))
         static = self.skips.at(site.key, lengths)
         counts, scale = self.skips.with_sampling(lengths, static)
@@ -218,7 +223,7 @@ class Heap:
         return skipped.items if (skipped := self.skipped.get(id(obj))) else 0
 
     def _visit_in_bulk(self, site: Site, objects: list[object], found: _Found) -> bool:
-        """The same as `_visit` for each, where that would take long. They are of one class."""
+        """Does what `_visit` would for many objects of one class, but faster. False if they do not allow that."""
         shape = self.shape(objects[0])
         is_many = len(objects) >= _MANY or (shape.role is Role.CONTAINER and shape.length(objects[0]) >= _MANY)
         try:
@@ -264,11 +269,12 @@ class Heap:
                 found.setdefault((label, shape), []).extend(targets)
 
     def _claim_order(self, pairs: list[tuple[object, object]]) -> tuple[int, int]:
-        """Graphs overlap. A collection of them claims first, then the newest, which reaches the most."""
+        """Graphs overlap. Shared nodes count for a container of many graphs, or else for the newest graph."""
         newest = pairs[-1][1]
         return -len(pairs), -(self.shape(newest).birth(newest) or 0)
 
     def _walk_graph(self, parent: Site, label: str, pairs: list[tuple[object, object]]) -> None:
+        """All the nodes below the given ones share one site, so a graph that gets deeper is one path that grows."""
         site = site_at(self.sites, parent, label, "graph", Role.NODE)
         found: _Found = {}
         for holder, entry in pairs:
@@ -299,13 +305,13 @@ class Heap:
                 self._shared += _flat((obj, value) for value in list(dict.values(namespace)) if is_followed(value))
             skipped = self.skipped and self._skipped_in(obj)
             self._follow(site, obj, shape.edges_after(obj, skipped) if skipped else shape.edges(obj), found, nodes)
-        except Exception as error:  # as in `edges`
+        except Exception as error:  # an object that cannot be read is a leaf
             if self.authors.program_frames(error):
                 raise
 
     def _weigh(self, site: Site, shape: Shape, obj: object) -> None:
         size, length = shape.size(obj), shape.length(obj)
-        if skipped := self.skipped and self._skipped_in(obj):  # the places of skipped items count as nothing too
+        if skipped := self.skipped and self._skipped_in(obj):  # leave out the slots of skipped items too
             size = size * max(length - skipped, 0) // max(length, 1)
         site.overhead += size
         site.length += length
@@ -321,6 +327,7 @@ class Heap:
     def _follow(
         self, site: Site, obj: object, edges: Iterable[Edge], found: _Found, nodes: list[object] | None
     ) -> None:
+        """Records the references of `obj`. New targets go to `found`, or to `nodes` while in a graph."""
         holders, shapes = self._holders, self._shapes
         for label, target in edges:
             cls = type(target)

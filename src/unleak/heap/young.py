@@ -36,7 +36,7 @@ class Marker:
 
     @property
     def precedes_large_import(self) -> bool:
-        """Whether a large import has come since. Its objects would all have to be sorted, at every snapshot."""
+        """Whether many modules were imported after the marker. Each snapshot would sort their objects as orphans."""
         return len(sys.modules) > self._modules + _LARGE_IMPORT
 
     def younger(self, alone: bool) -> list[object]:
@@ -49,7 +49,7 @@ class Marker:
         return tracked.with_tuples(self._younger(tracked.all_but_tuples, alone))
 
     def newest(self) -> list[object] | None:
-        """For a thread that is `alone`: only the newest few of the younger objects, or None unless there are very many.
+        """The newest few of the younger objects if there are very many, or else None. No other thread may run.
 
         Counting them reads their links, and so duplicates no page.
         """
@@ -70,7 +70,7 @@ class Marker:
         return found[::-1] + recent
 
     def older_generation(self) -> list[object]:
-        """What `newest` may have left out. Unlike `younger`, it has nothing that was made since."""
+        """The objects that `newest` may have left out. Unlike `younger`, it omits those made since that call."""
         return self._follow_list()
 
     def collect_younger(self) -> None:
@@ -107,7 +107,7 @@ class Marker:
         return objects[next((index for index, obj in enumerate(objects) if obj is self._tracked), 0) :]
 
     def _by_id(self, everything: list[object], ours: list[object]) -> list[object]:
-        """This misses the few objects that have taken the place of an older one."""
+        """Tells young from old by address, and so misses the few objects that reuse the address of an older one."""
         older = {*self._older, id(ours)}
         return [obj for obj in everything if id(obj) not in older]
 

@@ -1,4 +1,4 @@
-"""Makes a cut. This wrecks the process, so it is for a throw-away copy only."""
+"""Removes references to objects. This wrecks the process, so it is for a throw-away copy only."""
 
 import collections
 import contextlib
@@ -14,7 +14,7 @@ from unleak.protocol import Cut
 
 
 class Cutter:
-    """It holds the objects of its cut until its turn, so that an earlier cut cannot leave their ids dangling."""
+    """Makes one `Cut`. It holds its objects until then, so that an earlier cut cannot leave their ids dangling."""
 
     def __init__(self, cut: Cut, threads: dict[int, FrameType]) -> None:
         self._call = cut.call
@@ -52,7 +52,7 @@ class Cutter:
         return any(reader.cut(obj, gradient_only) for reader in self._readers)
 
     def _empty(self, obj: Any) -> bool:
-        """Whether it was a container. An array loses its graph, since native code may hold it too."""
+        """Empties a container, and says whether `obj` was one. A tensor is detached, since C++ may hold it too."""
         if type(obj) is CACHE_TYPE:
             obj.cache_clear()
             return True

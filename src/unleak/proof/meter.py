@@ -20,7 +20,7 @@ _CACHED_BLOCKS = 16  # of each class. The cache takes 7 by default
 
 
 class ExactMeter:
-    """For a copy only: it takes over stderr, where alone Python will say what its small objects take."""
+    """For a forked copy only. It redirects stderr, the one place where Python reports its small objects' bytes."""
 
     def __init__(self) -> None:
         self._statistics, sink = os.pipe()

@@ -1,4 +1,4 @@
-"""Sees to it that freeing the program's objects in a copy has no effect outside that copy."""
+"""Makes sure that freeing the program's objects in a copy has no effect outside that copy."""
 
 import ctypes
 import itertools
@@ -38,7 +38,7 @@ class _Refused(BaseException):
 
 
 def end_tracing() -> None:
-    """The agent's, a profiler's, a debugger's or a coverage tool's."""
+    """Removes every trace function: unleak's, and that of a profiler, a debugger or a coverage tool."""
     sys.settrace(None)
     sys.setprofile(None)
     if sys.version_info >= (3, 12):
@@ -68,7 +68,7 @@ def _unshare_memory() -> None:
 
 
 def _silence_finalizers() -> None:
-    """The frameworks' own still run, because some free their buffers that way."""
+    """Stops the program's finalizers. The frameworks' own still run, because some free their buffers that way."""
     weakref.finalize._shutdown = True  # type: ignore[attr-defined]
     find_slot = python_function("PyType_GetSlot", ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
     for cls in (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType):  # closing one runs its `finally`
@@ -82,7 +82,7 @@ def _silence_finalizers() -> None:
 
 
 def _runs_a_finalizer() -> bool:
-    """Tries two, as if they were the program's, since the second shows that the guard has come back."""
+    """A self-test. It frees two objects, because the guard must put itself back after stopping the first."""
     ran: list[object] = []
     finalizer = types.FunctionType((lambda self, ran: ran.append(1)).__code__, {"__name__": "__main__"}, None, (ran,))
     probe = type("Probe", (), {"__del__": finalizer})

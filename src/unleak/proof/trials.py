@@ -1,6 +1,7 @@
-"""A second copy of the process, made before the walk and so free of its references, in which cuts are tried.
+"""Runs the experiments of a proof.
 
-Each trial is a throw-away copy of that one.
+The walk itself refers to every object, so nothing could be freed in the snapshot. A second copy of the process is
+therefore forked before the walk. Each experiment, or trial, runs in a throw-away fork of that one.
 """
 
 import functools
@@ -23,7 +24,7 @@ _TRIAL_SECONDS = 30.0
 
 
 class Trials:
-    """Make it in a copy. `threads` has the innermost frame of each of the program's threads."""
+    """Create it in a snapshot, before the walk. `threads` has the innermost frame of each of the program's threads."""
 
     def __init__(self, threads: dict[int, FrameType], collect: Callable[[], object]) -> None:
         ours, theirs = stream_pair()

@@ -1,4 +1,4 @@
-"""In a copy that was made as backward began: which graphs and tapes that call is about to use."""
+"""Finds which graphs and tapes a call of backward is about to use, in a copy forked as that call begins."""
 
 import os
 from types import FrameType
@@ -29,7 +29,7 @@ def witnesses(heap: Heap, site: Site) -> tuple[Witness, ...]:
 
 
 def _witness(heap: Heap, obj: object) -> Witness | None:
-    """What a node or a tape is known by in every copy. The Python object of a node is made anew in each."""
+    """Identifies a node or a tape across snapshots. A node's `id` would not, as each copy makes its own wrapper."""
     shape = heap.shape(obj)
     if shape.role is Role.TAPE:
         return Witness(Role.TAPE, id(obj))

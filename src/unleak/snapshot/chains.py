@@ -1,4 +1,4 @@
-"""Turns a route through the heap into the few links that a person reads."""
+"""Turns a route through the heap into the short chain of references that a report shows."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -127,7 +127,7 @@ def _comprehension_name(root: Root, value: object) -> str | None:
 
 
 def leading_expression(heap: Heap, refs: Iterable[Reference]) -> list[Reference]:
-    """As many as the program could write as attributes and subscripts."""
+    """The first of `refs`, as far as the program could write them as attributes and subscripts."""
 
     def is_expression(ref: Reference) -> bool:
         return ref.label.startswith((".", "[")) and ref.label != heap.shape(ref.source).graph_label

@@ -1,4 +1,4 @@
-"""One look at the heap, and the summary of it that is compared with the others."""
+"""One snapshot of the heap, and its summary of bytes by reference path, which the judge compares across steps."""
 
 import functools
 import gc
@@ -79,9 +79,10 @@ class Snapshot:
         return [item for _, item in itertools.islice(edges, min(_PROBES, skipped.items))]
 
     def _without_skipped(self, orphans: list[object]) -> list[object]:
-        """A large container may be made anew at each step, or a collection may move its items among the young.
+        """Leaves out the skipped items of large containers, which would take many seconds to sort.
 
-        Sorting them would take many seconds. What they gain still shows, on the meters.
+        They look young if their container is rebuilt at each step, or a collection has moved them. What they gain
+        still shows in allocated memory.
         """
         if len(orphans) < _MOST_ORPHANS or not (holders := self._with_young_items()):
             return orphans
@@ -92,9 +93,9 @@ class Snapshot:
         return [obj for obj in orphans if id(obj) in left]
 
     def _without_libraries_own(self, orphans: list[object]) -> list[object]:
-        """A full collection can shuffle most of the libraries' old objects in among the young ones.
+        """Leaves out the libraries' own objects, which would take many seconds to sort.
 
-        Sorting those would take many seconds. What a library holds of the program's still shows, by its arrays.
+        A full collection can make most of them look young. Arrays stay in, since those may be the program's.
         """
         if len(orphans) < _MOST_ORPHANS:
             return orphans

@@ -36,7 +36,7 @@ def explain_cycle(
 
 
 def shortest_loop(heap: Heap, references: list[Reference], is_hidden: bool) -> list[Reference]:
-    """For a hidden cycle it goes through a reference that the collector cannot see, since that is the trouble."""
+    """The shortest way round a cycle. For a hidden one, it passes a reference that the collector cannot see."""
     targets: dict[int, list[object]] = defaultdict(list)
     for ref in references:
         targets[id(ref.source)].append(ref.target)
@@ -52,7 +52,7 @@ def shortest_loop(heap: Heap, references: list[Reference], is_hidden: bool) -> l
 
 
 def _closing(heap: Heap, blamer: Blamer, loop: list[Reference]) -> tuple[int, Blame | None]:
-    """The last reference that the program made itself, or else the one that came with the newest graph node."""
+    """Which reference closed the cycle: the last that the program stored, or else that to the newest graph node."""
     stores = [(i, blame) for i, ref in enumerate(loop) if (blame := blamer.for_reference(ref, [ref.target]))]
     gradients = [(i, blame) for i, blame in stores if loop[i].label == heap.shape(loop[i].source).gradient_label]
     if stores:  # a gradient comes after all of its graph

@@ -1,4 +1,4 @@
-"""Who holds the most just now, and who holds one object."""
+"""Answers `unleak.top` and `unleak.why`: which variables hold the most memory, and which hold one object."""
 
 import itertools
 from collections.abc import Iterator
@@ -26,13 +26,13 @@ _CYCLES = {
 
 
 def largest_holders(snapshot: Snapshot, count: int) -> tuple[Holder, ...]:
-    """Memory that several share counts for the first of them."""
+    """The `count` largest. Memory that several variables share counts for the first of them."""
     heap, totals = snapshot.heap, site_totals(snapshot.heap)
     sites: list[Site] = []
     for top in (site for site in heap.sites.values() if site.parent is None):
         sites += [top] if top.root.anchor in _CYCLES else _below(top)
     sites = [site for site in sites if totals[site.key].total >= _SMALLEST and _is_worth_naming(site, totals)]
-    # An accelerator's memory is the scarce one.
+    # GPU memory comes first, since it runs out first.
     sites.sort(key=lambda site: (_on_devices(totals[site.key]), totals[site.key].total), reverse=True)
     return tuple(_holder(snapshot, _narrowed(site, totals), totals[site.key]) for site in sites[:count])
 
@@ -152,7 +152,7 @@ def _key(ref: Reference) -> tuple[int, str, int]:
 
 
 def _is_shells(route: list[Reference]) -> bool:
-    """IPython has a dozen more references to each result and error, which go when the plain one does."""
+    """Whether the route is one of IPython's many internal ones, which go away with the variable that users see."""
     root = route[0].source
     packages = [passive.module_name(type(ref.source)).partition(".")[0] for ref in route]
     return (type(root) is Root and root.library in notebooks.PACKAGES) or any(p in notebooks.PACKAGES for p in packages)

@@ -38,7 +38,7 @@ _TOTALS_ONLY = "so unleak measured total memory only, and cannot name the variab
 
 
 def roots(copied: dict[int, FrameType] | None, subjects: Sequence[Root]) -> Iterator[list[Root]]:
-    """`copied` has the innermost frame of each thread, in a copy. Elsewhere the other threads go on running."""
+    """Where the walk starts. `copied` has each thread's innermost frame in a forked copy, and is None otherwise."""
     if copied:
         threads = sorted(copied, key=lambda thread: thread != threading.get_ident())  # the loop's own names first
         return program_roots(frameworks.AUTHORS, [copied[thread] for thread in threads], [], subjects)
@@ -54,6 +54,7 @@ def _is_unleaks(frame: FrameType) -> bool:
 
 
 def serve(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, FrameType] | None) -> None:
+    """Answers the supervisor's three requests: `Walk`, `Explain` and `Prove`."""
     readings = meters.readings(in_copy=copied is not None)
     small_objects = ExactMeter().small_objects() if copied and ALLOCATED in readings else None
     turn = stream.receive(Walk)
@@ -61,7 +62,7 @@ def serve(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, 
     if limit := too_large(evidence.moment.free_memory[HOST], copied is not None):
         stream.send(Summary(evidence.moment, {}, readings, frozenset([limit]), is_walked=False))
         return
-    # Without exact meters, nothing would tell what skipped items gain from what they replace.
+    # Skipping needs an exact count of allocated memory, to tell an item that was added from one that was replaced.
     counts = {} if turn.skips is None and small_objects is None else turn.skips
     may_sample = small_objects is not None and not evidence.moment.work
     collect = marker.collect_younger if count_skipped(counts or {}) >= _MANY_SKIPPED else gc.collect

@@ -1,4 +1,4 @@
-"""Tests a diagnosis: chooses what to cut, has it cut in another copy of the process, and reads the result."""
+"""Tests a diagnosis: chooses the references to remove, and has a forked copy measure what removing them frees."""
 
 import bisect
 import functools
@@ -37,7 +37,7 @@ class Prover:
     def __init__(
         self, snapshot: Snapshot, explainer: Explainer, since_copy: Marker, run: Callable[[Trial], Sequence[int]]
     ) -> None:
-        """`run` gives the bytes freed so far after each cut, in a copy that lacks all that came `since_copy`."""
+        """`run` gives the total bytes freed after each cut. Its copy lacks the objects made after `since_copy`."""
         self._snapshot = snapshot
         self._explainer = explainer
         self._since_copy = since_copy
@@ -49,7 +49,7 @@ class Prover:
         self._made = set(map(id, self._since_copy.younger(alone=True)))
 
     def prove(self, growth: Growth) -> Proof | Failure | None:
-        """A proof that cannot be measured is absent, and never negative."""
+        """A `Failure` says why the memory cannot be measured, so that this is not taken for a wrong diagnosis."""
         if allocators.meter() is None:
             return Failure(NO_EXACT_METER)
         devices = [device for device, rate in growth.devices.items() if rate and device != HOST]
@@ -91,7 +91,7 @@ class Prover:
         return Proof(f"Calling `{function}()`", freed, expected)
 
     def _frames(self, site: Site, growth: Growth, expected: int) -> Proof:
-        """The latest threads' variables that have grown, in all their frames."""
+        """Drops the local variables that have grown, in every frame of the newest threads."""
         heap = self._snapshot.heap
         threads = list(dict.fromkeys(root.innermost for root in site.objects if type(root) is Root))
         chosen = threads[-_MOST_THREADS:]
@@ -119,7 +119,7 @@ class Prover:
         return Proof("Breaking these cycles", freed, expected)
 
     def _gained(self, sample: Sample, gained: Sequence[object], expected: int) -> Proof:
-        """Emptying their holders would free static data too."""
+        """Removes only what a large container has gained. Emptying it would free static data too."""
         heap = sample.heap
         older = [obj for obj in gained if self._is_older(heap, obj) and self._is_older(heap, heap.holder(obj))]
         cut = Cut(removed=tuple(map(id, older)), holders=tuple({id(heap.holder(obj)) for obj in older}))
@@ -131,6 +131,7 @@ class Prover:
         return Proof(f"Removing what the loop added to `{name}`", freed, expected)
 
     def _held(self, sample: Sample, growth: Growth, expected: int) -> Proof | None:
+        """Cuts the blamed holder. If that frees too little, it also cuts whatever else keeps the same memory."""
         heap = sample.heap
         tape = sample.first(Role.TAPE, sample.route)  # its parts hold the same arrays, and are no separate holders
         whole = (sample if tape is None else sample.held_by(tape)).route
@@ -222,7 +223,7 @@ class Prover:
         return None
 
     def _hidden_holder(self, expected: int) -> Proof | None:
-        """Drops each of the program's objects that has a compiled inside, to see which takes the growth with it."""
+        """Drops each of the program's objects that is implemented in compiled code, to see which frees the growth."""
         heap, totals = self._snapshot.heap, site_totals(self._snapshot.heap)
         sites = [s for s in heap.sites.values() if s.parent and _is_named(s) and _is_compiled(heap, s.objects[0])]
         sites = [site for site in sites if self._is_older(heap, site.objects[0])][:_MOST_CANDIDATES]
@@ -257,13 +258,17 @@ class Prover:
         return Cut(tuple(map(id, targets)), tuple(holders), shortened=shortened)
 
     def _older_part(self, heap: Heap, route: list[Reference]) -> list[Reference]:
-        """A framework may hand the walk a copy of what it holds. Then the cut has to be made further up, as it
-        must where a compiled object has the reference."""
+        """The route as far as it can be cut.
+
+        An object that the walk made, such as a node's wrapper, does not exist where the cut is made. A reference
+        inside a compiled object cannot be removed.
+        """
         while route and (_is_compiled_reference(heap, route[-1]) or not self._is_older(heap, route[-1].target)):
             route = route[:-1]
         return route
 
     def _is_older(self, heap: Heap, obj: object) -> bool:
+        """Whether `obj` existed before the walk, and so also in the copy where cuts are made."""
         if type(obj) is Root or id(obj) in self._made:
             return False
         holder = heap.holder(obj)
@@ -278,7 +283,7 @@ def _joined(cuts: list[Cut]) -> Cut:
 
 
 def _site_of(heap: Heap, obj: object) -> Site | None:
-    """None for an object's namespace, which is a part of that object."""
+    """The site of `obj`. None for a `__dict__`, which counts as part of its object."""
     return next((site for site in heap.sites.values() if id(obj) in map(id, site.objects)), None)
 
 

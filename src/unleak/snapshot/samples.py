@@ -1,4 +1,4 @@
-"""Picks one concrete way through the heap to stand for a path that grows."""
+"""Picks one concrete chain of objects as the example of a reference path that grows."""
 
 from dataclasses import dataclass
 
@@ -85,7 +85,7 @@ def through(heap: Heap, item: object) -> Sample:
 
 
 def siblings(heap: Heap, holder: object) -> list[object]:
-    """The other containers on its path that have items, unless there are many."""
+    """The other non-empty containers at the same reference path as `holder`. Nothing if there are many."""
     few = (site.objects for site in heap.sites.values() if len(site.objects) <= _MOST_SIBLINGS)
     alike = next((objects for objects in few if any(obj is holder for obj in objects)), [])
     return [obj for obj in alike if obj is not holder and heap.shape(obj).length(obj)]
@@ -99,7 +99,11 @@ def pins_base(heap: Heap, array: object) -> bool:
 
 
 def in_library(heap: Heap, orphan: object, which: int = -1) -> Sample:
-    """A library's paths were not compared, so the holder is taken to be a container with a few items: the last one."""
+    """The example for an object that a library holds.
+
+    Libraries are not compared across snapshots, so the holder is a guess: the last container with a few items on the
+    way, or with `which=0` the first.
+    """
     sample = through(heap, orphan)
     containers = [ref.target for ref in sample.route if heap.shape(ref.target).length(ref.target) >= 3]
     if not containers:

@@ -1,7 +1,7 @@
 """Tells whether a growth has to do with the items that the walk has skipped, and how much of it is real.
 
-What those items gain shows as orphans, or only on the meters. What they merely share with a holder that was walked,
-or have replaced with something newer, looks like growth although the meters stay level.
+What those items gain shows as orphans, or only in allocated memory. An item that is replaced, or that a walked
+container comes to share, looks like growth although allocated memory stays level.
 """
 
 import itertools
@@ -39,7 +39,7 @@ class Gained:
 
 class SkippedItems:
     def __init__(self, snapshot: Snapshot, uncounted: Sequence[tuple[Moment, int]]) -> None:
-        """`uncounted` has, for the loop's snapshots, what the meters showed beyond the sites."""
+        """`uncounted` has, for each of the loop's snapshots, the allocated bytes that the walk did not find."""
         self._snapshot = snapshot
         self._uncounted = uncounted
         self._apparent_rates: dict[int, float] = {}
@@ -85,7 +85,7 @@ class SkippedItems:
         return share
 
     def _members(self, growth: Growth) -> list[object]:
-        """Those of the class that has gained most. The libraries' own small objects are mixed in with orphans."""
+        """The orphans of the class that has gained most. Other classes may be the libraries' own."""
         sites = self._snapshot.heap.sites
         keys = [key for key in growth.members if key in sites and key in growth.gains]
         return sites[max(keys, key=lambda key: growth.gains[key].total)].objects if keys else []
@@ -109,7 +109,7 @@ class SkippedItems:
         return [obj]
 
     def _metered_share(self, growth: Growth) -> float:
-        """A median, since allocators and caches make the meters jump."""
+        """The share of the growth that allocated memory confirms. A median, since caches make the readings jump."""
         levels = {m.loops[growth.loop].iterations: level for m, level in self._uncounted if growth.loop in m.loops}
         points = [(step, held, levels[step]) for step, held in growth.history if step in levels]
         settled = sum(rate for key, rate in self._apparent_rates.items() if key != growth.key)
