@@ -126,3 +126,18 @@ def test_a_sum_that_only_compiled_code_holds_is_not_disproved(workspace):
     outcome = workspace.diagnose(source.format(""))
     assert outcome.verdict == "leak" and "freed only" not in outcome.stderr, outcome.stderr
     assert workspace.diagnose(source.format(".item()")).verdict == "clean"
+
+
+def test_small_blocks_count_as_freed_while_the_allocator_caches_them(workspace):
+    program = """
+        from unleak.proof.meter import ExactMeter, _free, _malloc
+        meter = ExactMeter()
+        sizes = [size for size in range(600, 1_000, 16) for _ in range(7)]
+        meter.read()
+        blocks = list(map(_malloc, sizes))  # which empties glibc's cache of these sizes
+        before = meter.read()
+        for block in blocks:
+            _free(block)
+        print((before - meter.read()) / sum(sizes))
+    """
+    assert float(workspace.python(workspace.write(program)).stdout) == pytest.approx(1, abs=0.05)
