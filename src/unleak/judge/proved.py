@@ -19,7 +19,7 @@ def with_proof(finding: Finding, proof: Proof, step: int) -> Finding:
     if others:
         names = " and ".join(f"`{holder.name}`" for holder in others)
         text += f"only {size(freed)}. Letting go of {names} too freed {size(proof.freed_with_others)}."
-    elif freed < thresholds.DISPROVED_SHARE * proof.expected - thresholds.ALLOCATORS_SLACK:
+    elif freed < thresholds.MAJORITY * proof.expected:
         text += f"only {size(freed)} of {size(proof.expected)}. Something that unleak cannot see holds the rest."
     else:
         text += f"{size(freed)}."

@@ -4,4 +4,3 @@
 PROVED_SHARE = 0.8
 MAJORITY = 0.5  # a suspect explains a growth only if it accounts for most of it
 OTHER_HOLDER_SHARE = 0.05  # of the leaked memory. A second variable that reaches less is not worth naming
-DISPROVED_SHARE, ALLOCATORS_SLACK = MAJORITY, 4_000
