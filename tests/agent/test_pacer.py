@@ -4,9 +4,10 @@ import pytest
 from support.replay import Clock, Meters
 
 from unleak.agent.levels import Levels
-from unleak.agent.loops import Nest, Progress, TracedLoop
+from unleak.agent.loops import Nest, TracedLoop
 from unleak.agent.pacer import Pacer
 from unleak.agent.spans import Span
+from unleak.agent.timing import Progress
 
 SCHEDULE = [2, 5, 8, 11, 20, 32, 46, 67, 134, 268]
 
@@ -41,8 +42,8 @@ class Replay:
 
     def tick(self, loop):
         self.meters.level = 10**8 + self.level(self.steps)
-        loop.tick(self.stretch, Progress(self.clock.now, 10 * self.steps * self.records, 0, 0))
-        self.pacer.ticked(loop)
+        loop.count_step(self.stretch, Progress(self.clock.now, 10 * self.steps * self.records, 0, 0))
+        self.pacer.stepped(loop)
 
     def epochs(self, count, steps):
         outer = self.loop()
@@ -111,9 +112,9 @@ def test_counting_stops_when_it_costs_too_much_and_a_later_window_has_a_burst():
 def test_the_step_after_a_gap_shows_whether_its_time_was_a_pause(stride, steps):
     loop = Replay().loop()
     for step in range(1, 6):
-        loop.tick(1, Progress(step, 10 * step, 0, 0))
-    loop.tick(2, Progress(20_006, 10_060, 0, 0))
-    loop.tick(2, Progress(20_007, 10_060 + stride, 0, 0))
+        loop.count_step(1, Progress(step, 10 * step, 0, 0))
+    loop.count_step(2, Progress(20_006, 10_060, 0, 0))
+    loop.count_step(2, Progress(20_007, 10_060 + stride, 0, 0))
     assert loop.iterations == steps
 
 

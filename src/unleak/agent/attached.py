@@ -17,9 +17,9 @@ from types import FrameType
 
 from unleak import frameworks
 from unleak.agent import base, hooks
-from unleak.agent.frame_tracer import FrameTracer
 from unleak.agent.loop_agent import OTHER_TRACER, LoopAgent
 from unleak.agent.pauses import PauseLimit
+from unleak.agent.tracer import FrameTracer
 from unleak.agent.unmute import Unmute
 from unleak.heap import frames, interpreter
 from unleak.heap.authors import Author
@@ -85,7 +85,7 @@ class AttachedAgent(LoopAgent):
             _await_callbacks()
         hooks.release()
         self._note_imports()
-        for loop in filter(None, (self._marked, *(tracer.root for tracer in self._tracers))):
+        for loop in filter(None, (self._marked, *(recorder.root for recorder in self._recorders))):
             self.connection.saw(loop)
         for nest in [self._marked.nest] if self._marked else list(self._tree.nests.values()):
             self.connection.send_counts(nest)
@@ -112,7 +112,7 @@ class AttachedAgent(LoopAgent):
 
     def _has_long_step(self) -> bool:
         """Whether a thread was busy for the program with too few steps to judge. Another's loop may only poll."""
-        nests = {tracer.hook.thread: tracer.root.nest for tracer in self._tracers if tracer.root}
+        nests = {recorder.hook.thread: recorder.root.nest for recorder in self._recorders if recorder.root}
         for thread, top in {} if self._marked else frames.other_tops().items():
             loops = list(nests[thread].loops.values()) if thread in nests else []
             if any(loop.iterations >= FEWEST_STEPS or loop.snapshots >= BURST_SNAPSHOTS for loop in loops):
@@ -126,7 +126,7 @@ class AttachedAgent(LoopAgent):
 
     def _remove_hooks(self) -> None:
         hooks.on_new_threads(None)
-        hooks.remove_all({tracer.hook: tracer.callback for tracer in self._tracers})
+        hooks.remove_all({recorder.hook: recorder.tracer.callback for recorder in self._recorders})
         for frame in frames.of_other_threads():
             if type(local := frame.f_trace) is FrameTracer or type(local) is Unmute:
                 frame.f_trace = local.debuggers if type(local) is Unmute else None

@@ -1,4 +1,4 @@
-"""Graphs that a loop has built up are needed if a later backward uses them. This picks the calls to ask."""
+"""Graphs that a loop has built up are needed if a later backward uses them. This picks the calls to check."""
 
 from collections import Counter
 
@@ -11,7 +11,7 @@ class BackwardChecks:
         self.waiting: dict[TracedLoop, Counter[bool]] = {}  # with the calls so far, by whether they record a graph
 
     def loop_ended(self, loop: TracedLoop) -> None:
-        if loop.is_rising and loop.has_worked and loop.snapshots >= pacing.LONG_LOOP_SNAPSHOTS:
+        if loop.levels and loop.levels.is_rising and loop.has_worked and loop.snapshots >= pacing.RISES:
             self.waiting[loop] = Counter()
 
     def due(self, records_graph: bool) -> list[TracedLoop]:
@@ -26,7 +26,7 @@ class BackwardChecks:
     def saw_level(self, level: int) -> None:
         """Once most of the memory is free again, there is nothing left for a backward to use."""
         for loop in list(self.waiting):
-            if 2 * level < loop.snapshot_levels[0] + loop.snapshot_levels[-1]:
+            if loop.levels and 2 * level < loop.levels.at_snapshots[0] + loop.levels.at_snapshots[-1]:
                 self._conclude(loop)
 
     def program_ended(self) -> None:

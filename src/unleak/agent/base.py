@@ -1,10 +1,11 @@
-"""What the tracers of all threads share, whether the steps are found or marked."""
+"""What the recorders of all threads share, whether the steps are found or marked."""
 
 import contextlib
 import os
 import weakref
 from collections.abc import Iterator
 
+from unleak.agent.account import Credit
 from unleak.agent.codes import Codes
 from unleak.agent.connection import Connection
 from unleak.agent.stopping import Stopper
@@ -21,10 +22,10 @@ _agents: "weakref.WeakSet[Agent]" = weakref.WeakSet()
 
 class Agent:
     def __init__(self, descriptor: int, sibling: bool) -> None:
-        self.codes = Codes()
+        self.codes = Codes(is_reported=lambda code, _: code.runs_backward)
         self.journal = Journal()
         self.meters = Meters()
-        self.gains = LineGains(self.meters.allocated)
+        self.gains = LineGains(self.meters.allocated, Credit.METERING_LINES)
         self.connection = Connection(descriptor, self.meters, sibling)
         self.windows = WindowPolicy(self.meters)
         self.is_running = True
@@ -48,7 +49,7 @@ class Agent:
         return self.connection.snapshots.take(evidence, marker)
 
     def wants_look(self, since: float | None, is_counting: bool) -> bool:
-        """Whether the meters or the supervisor call for a closer one. `since` is None if all threads are in windows."""
+        """Whether memory or the supervisor calls for a new window. The last closed at `since`, if it has closed."""
         connection = self.connection
         connection.listen()
         self.windows.read_meters(since is None, is_counting)

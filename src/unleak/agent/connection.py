@@ -55,7 +55,7 @@ class Connection:
             self.update(limits=(*self.status.limits, text))
 
     def saw(self, loop: TracedLoop) -> None:
-        longest, is_idle = self.status.longest_loop, loop.is_idle and loop.nest.snapshots <= 1
+        longest, is_idle = self.status.longest_loop, loop.schedule.is_idle and loop.nest.snapshots <= 1
         is_longer = (not is_idle, loop.iterations) > (not self.status.is_idle, longest.iterations if longest else 0)
         if longest is None or is_longer or loop.key == self._longest:
             self._longest = loop.key

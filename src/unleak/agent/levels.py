@@ -9,13 +9,17 @@ _MOST_KEPT = 96
 
 
 class Levels:
-    """Its own size is fixed from the start, or it would show in what it records."""
+    """Its size is fixed from the start, or its own growth would show in the readings."""
 
     def __init__(self) -> None:
         self.step = 0  # of the latest reading
         self.peak = self.peak_step = 0
         self.fall = 0  # the most that it has been below an earlier peak
-        self.latest: deque[int] = deque(maxlen=pacing.RISE_READINGS)
+        self.latest: deque[int] = deque(maxlen=pacing.RISES)
+        self.when_due = (0, 0)  # the step and the level when a regular snapshot was last due
+        self.rates: deque[float] = deque(maxlen=2)  # bytes per step, between the latest times that one was
+        self.at_snapshots: deque[int] = deque(maxlen=pacing.BURST_SNAPSHOTS)
+        self.is_rising = False  # at the latest snapshot
         self._steps, self._levels = (array("q", bytes(8 * _MOST_KEPT)) for _ in range(2))
         self._count = 0
         self._spacing = 1

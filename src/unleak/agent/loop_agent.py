@@ -1,4 +1,4 @@
-"""The agent for a program that marks no steps: it finds the loops, and opens windows of tracing on them."""
+"""The agent of `unleak run`. It traces each thread, and its background thread reopens a tracer when memory grows."""
 
 import _thread
 import atexit
@@ -15,12 +15,14 @@ from typing import ClassVar
 
 from unleak import frameworks
 from unleak.agent import hooks, requests, spans
+from unleak.agent.account import Credit
 from unleak.agent.base import Agent
 from unleak.agent.collecting import CollectPolicy
 from unleak.agent.copied_pages import CopiedPages
+from unleak.agent.leak_recorder import LeakRecorder
 from unleak.agent.loops import LoopTree, TracedLoop, marked_loop
 from unleak.agent.stopping import Stopper
-from unleak.agent.thread_tracer import ThreadTracer
+from unleak.agent.tracer import COUNTING, Tracer
 from unleak.frameworks.launchers import process_name
 from unleak.heap import frames
 from unleak.heap.authors import Author
@@ -55,7 +57,7 @@ class LoopAgent(Agent):
         self._modules = 0
         self._marking = _thread.allocate_lock()
         self._unseen_marks: deque[None] = deque()  # one for each step that has ended while the lock was held
-        self._tracers: list[ThreadTracer] = []
+        self._recorders: list[LeakRecorder] = []
         self._collecting = CollectPolicy(self.meters) if settings.collects else None
         self._alarm, self._looking = _thread.allocate_lock(), _thread.allocate_lock()
 
@@ -78,7 +80,7 @@ class LoopAgent(Agent):
         if os.getpid() != self.pid:
             return
         self._stop_looking()
-        if hooks.of_this_thread().get() is not None and any(tracer.is_displaced for tracer in self._tracers):
+        if hooks.of_this_thread().get() is not None and any(recorder.is_displaced for recorder in self._recorders):
             self.connection.gave_up(OTHER_TRACER)
         with self.guarded():
             if refusal := frameworks.refusal():
@@ -95,10 +97,10 @@ class LoopAgent(Agent):
 
     def stop(self) -> None:
         self.is_running, LoopAgent.at_work = False, None
-        if self._tracers:
+        if self._recorders:
             hooks.on_new_threads(None)
-        for tracer in list(self._tracers):
-            tracer.close()
+        for recorder in list(self._recorders):
+            recorder.close()
 
     def take_snapshot(self, evidence: Evidence, marker: Marker) -> bool:
         own = self._collecting.collected.runs if self._collecting else 0
@@ -116,7 +118,7 @@ class LoopAgent(Agent):
             self._wake()  # its pause is now a shorter one
 
     def mark_step(self, caller: FrameType) -> None:
-        """From now on the marked steps are the only ones. Any thread may mark them."""
+        """For `unleak.step()`, in any thread. From now on these are the only steps."""
         if not self._marking.acquire(blocking=False):
             self._unseen_marks.append(None)
             return
@@ -147,66 +149,66 @@ class LoopAgent(Agent):
     def _count_marked_step(self, caller: FrameType) -> None:
         if self._marked is None:
             self._marked = marked_loop(caller.f_code.co_filename, caller.f_lineno or 0)
-            for other in self._tracers:
-                other.tree = None
+            for other in self._recorders:
+                other.tracer.tree = None
             self.connection.update(has_marks=True, longest_loop=None)
         hook = hooks.of_this_thread()
-        tracer = next((tracer for tracer in self._tracers if tracer.hook is hook), None) or self._add_tracer()
-        if hook.get() is tracer.callback:
+        recorder = (
+            next((recorder for recorder in self._recorders if recorder.hook is hook), None) or self._add_recorder()
+        )
+        if hook.get() is recorder.tracer.callback:
             hook.set(None)  # or unleak would trace itself
         while self._unseen_marks:
             self._unseen_marks.pop()
             self._marked.iterations += 1
-        tracer.muted_frame = 0
-        tracer.advance(self._marked)
-        if tracer.is_open and hook.get() is None:
-            tracer.open(caller)
-            hook.set(tracer.callback)
+        recorder.tracer.muted_frame = 0
+        recorder.end_step(self._marked)
+        if recorder.tracer.is_open and hook.get() is None:
+            recorder.open(caller)
 
     def _send_counts(self) -> None:
         if self._marked:
-            marker = next((tracer for tracer in self._tracers if tracer.root is self._marked), None)
+            marker = next((recorder for recorder in self._recorders if recorder.root is self._marked), None)
             if marker and marker.hook.thread == threading.get_ident():
                 marker.close()
                 marker.pacer.ended(self._marked)
             self.connection.saw(self._marked)
             self.connection.send_counts(self._marked.nest)
-        for tracer in list(self._tracers):
-            tracer.backward_checks.program_ended()
-            if tracer.tree and tracer.hook.thread == threading.get_ident():
-                self.connection.update(unseen_nodes=tracer.unseen_nodes())
+        for recorder in list(self._recorders):
+            recorder.backward_checks.program_ended()
+            if recorder.tracer.tree and recorder.hook.thread == threading.get_ident():
+                self.connection.update(unseen_nodes=recorder.unseen_nodes())
         for nest in () if self._marked else list(self._tree.nests.values()):
             self.connection.send_counts(nest)
 
     def _send_running_counts(self) -> None:
-        """A worker or a server is ended without a chance to send them."""
-        for loop in {tracer.root for tracer in self._tracers if tracer.root and tracer.root.span.is_call}:
+        """Send the counts of steps now, since a worker or a server may be killed without a chance to."""
+        for loop in {recorder.root for recorder in self._recorders if recorder.root and recorder.root.span.is_call}:
             if self._counted.get(loop.key) != loop.iterations:
                 self._counted[loop.key] = loop.iterations
                 self.connection.send_counts(loop.nest)
 
-    def _add_tracer(self) -> ThreadTracer:
-        self._tracers.append(tracer := ThreadTracer(self, None if self._marked else self._tree))
-        return tracer
+    def _add_recorder(self) -> LeakRecorder:
+        self._recorders.append(recorder := LeakRecorder(self, None if self._marked else self._tree))
+        return recorder
 
     def _trace_this_thread(self, top: FrameType | None = None) -> None:
         if self.is_running and not (self._marked or self.connection.status.has_stopped):
-            tracer = self._add_tracer()
-            tracer.open(top)
-            tracer.hook.set(tracer.callback)
+            recorder = self._add_recorder()
+            recorder.open(top)
             self._threads_to_follow -= 1
-            if self.windows.spent > pacing.THREAD_CREDIT and self._threads_to_follow < 0:
+            if self.windows.spent > Credit.FINDING_STEPS and self._threads_to_follow < 0:
                 self.unfollowed_threads += 1
-                tracer.close()
+                recorder.close()
 
     def _look_until_the_end(self) -> None:
         started, pause = time.monotonic(), _FIRST_PAUSE
         try:
             while self._sleep(pause):
-                for ended in [tracer for tracer in self._tracers if not tracer.hook.is_alive]:
-                    self._tracers.remove(ended)
+                for ended in [recorder for recorder in self._recorders if not recorder.hook.is_alive]:
+                    self._recorders.remove(ended)
                     ended.charge()
-                self._look(list(self._tracers))
+                self._look(list(self._recorders))
                 pause = self._pause(started)
         except Exception as error:
             self.failed(error)
@@ -214,7 +216,7 @@ class LoopAgent(Agent):
             self._looking.release()
 
     def _sleep(self, seconds: float) -> bool:
-        """Whether to go on looking."""
+        """Returns whether the agent is still running."""
         if self.is_running:
             self._alarm.acquire(timeout=seconds)
         return self.is_running
@@ -225,21 +227,21 @@ class LoopAgent(Agent):
             self.connection.update(imported_at=time.monotonic(), name=process_name())
 
     def _pause(self, started: float) -> float:
-        """The loop that matters often follows one that only loads data, and may be over in a moment."""
-        loading = [tracer.closed_at for tracer in list(self._tracers) if tracer.is_loading]
+        """The time until the next look. It is short while data loads, since the loop that follows may be brief."""
+        loading = [recorder.closed_at for recorder in list(self._recorders) if recorder.is_loading]
         if loading and not (self._marked or self.is_child):
             return min(max((time.monotonic() - max(loading)) / 2_000, _PAUSE_WHILE_LOADING), _LONGEST_PAUSE)
         return min(max((time.monotonic() - started) / 200, _FIRST_PAUSE), _LONGEST_PAUSE)
 
-    def _look(self, tracers: list[ThreadTracer]) -> None:
+    def _look(self, recorders: list[LeakRecorder]) -> None:
         wants_look = wants_collection = False
-        if self.stopper and self._prepare_stop(self.stopper, tracers):
+        if self.stopper and self._prepare_stop(self.stopper, recorders):
             return
         self._note_imports()
         if self.windows.are_meters_due():
-            since = [tracer.closed_at for tracer in tracers if not tracer.is_open]
-            since += [tracer.alerted_at for tracer in tracers if tracer.is_open and tracer.is_counting]
-            is_counting = bool(self._marked) or all(tracer.is_open for tracer in tracers)
+            since = [recorder.closed_at for recorder in recorders if not recorder.tracer.is_open]
+            since += [recorder.alerted_at for recorder in recorders if recorder.tracer.mode is COUNTING]
+            is_counting = bool(self._marked) or all(recorder.tracer.is_open for recorder in recorders)
             wants_look = self.wants_look(max(since, default=None), is_counting)
             wants_collection = self._collecting is not None and self._collecting.is_due()
             self._send_running_counts()
@@ -249,28 +251,27 @@ class LoopAgent(Agent):
                 self._threads_to_follow = pacing.FOLLOWED_THREADS
             while self.connection.requests:  # in a thread of its own, which inherits this one's mask
                 _thread.start_new_thread(requests.fulfil, (self, self.connection.requests.popleft()))
-        if any(tracer.is_displaced for tracer in tracers):
+        if any(recorder.is_displaced for recorder in recorders):
             self.connection.gave_up(OTHER_TRACER)
             return
-        for tracer in tracers:
-            if wants_look and (self._marked or (tracer.is_open and tracer.is_counting)):
-                tracer.pacer.is_alerted, tracer.alerted_at = True, time.monotonic()
-            if tracer.tree and tracer.hook.is_alive and not self._is_in_order(tracer):
-                self._look_at(tracer, wants_look, wants_collection)
+        for recorder in recorders:
+            if wants_look and (self._marked or (recorder.tracer.mode is COUNTING)):
+                recorder.pacer.is_alerted, recorder.alerted_at = True, time.monotonic()
+            if recorder.tracer.tree and recorder.hook.is_alive and not self._is_in_order(recorder):
+                self._look_at(recorder, wants_look, wants_collection)
 
-    def _prepare_stop(self, stopper: Stopper, tracers: list[ThreadTracer]) -> bool:
-        """Has the threads followed to the ends of their steps. True once the program has been stopped."""
+    def _prepare_stop(self, stopper: Stopper, recorders: list[LeakRecorder]) -> bool:
+        """If a stop is wanted, trace every thread to the end of its step. True once the program has been stopped."""
         stopper.look()
         if not stopper.is_wanted:
             return False
         tops = frames.other_tops()
-        for tracer in tracers:
-            tracer.pacer.last_step = tracer.pacer.last_step or sys.maxsize
-            is_closed = tracer.tree and not (tracer.is_open or tracer.hook.thread in stopper.stopped_threads)
-            if is_closed and self.is_running and (top := tops.get(tracer.hook.thread)):
-                tracer.is_for_collect = False
-                tracer.open(top)
-                tracer.hook.set(tracer.callback)
+        for recorder in recorders:
+            recorder.pacer.last_step = recorder.pacer.last_step or sys.maxsize
+            thread, is_closed = recorder.hook.thread, recorder.tracer.tree and not recorder.tracer.is_open
+            if is_closed and thread not in stopper.stopped_threads and self.is_running and (top := tops.get(thread)):
+                recorder.is_for_collect = False
+                recorder.open(top)
         loops = [loop for nest in list(self._tree.nests.values()) for loop in list(nest.loops.values())]
         served = [loop for loop in loops if loop.span.is_call and not loop.has_ended and stopper.is_named(loop)]
         running = [frame for top in tops.values() for frame in frames.stack(top)] if served else []
@@ -278,62 +279,63 @@ class LoopAgent(Agent):
             stopper.stop_between_calls()
         return bool(stopper.stopped_threads)
 
-    def _is_in_order(self, tracer: ThreadTracer) -> bool:
-        """Whether its stack can be left alone. To hold a muted frame, however briefly, may delay its end."""
-        if not tracer.is_open or self._is_stalled(tracer):
+    def _is_in_order(self, recorder: LeakRecorder) -> bool:
+        """Whether the thread's stack can be left unread. Holding a muted frame, however briefly, may delay its end."""
+        tracer = recorder.tracer
+        if not tracer.is_open or self._is_stalled(recorder):
             return False
         # Python drops a trace function that raises, and compilers switch it off for a while.
         if not tracer.muted_frame:
-            return bool(tracer.hook.get_id())
+            return bool(recorder.hook.get_id())
         return time.monotonic() - tracer.muted_at < _LONGEST_PAUSE
 
-    def _is_stalled(self, tracer: ThreadTracer) -> bool:
+    def _is_stalled(self, recorder: LeakRecorder) -> bool:
         """Whether memory has jumped, and no step that is being counted has ended since."""
-        return tracer.is_counting and tracer.pacer.is_alerted and time.monotonic() - tracer.alerted_at > _LONGEST_MUTE
+        is_alerted = recorder.tracer.mode is COUNTING and recorder.pacer.is_alerted
+        return is_alerted and time.monotonic() - recorder.alerted_at > _LONGEST_MUTE
 
-    def _look_at(self, tracer: ThreadTracer, wants_look: bool, wants_collection: bool) -> None:
+    def _look_at(self, recorder: LeakRecorder, wants_look: bool, wants_collection: bool) -> None:
         if wants_look:
             self.meters.refresh(with_free=True)  # first, since reading a file lets the program run
-        muted, top = tracer.muted_frame, sys._current_frames().get(tracer.hook.thread)
+        tracer, has_missed_steps = recorder.tracer, False
+        muted, top = tracer.muted_frame, sys._current_frames().get(recorder.hook.thread)
         if top is None:
             return
         if not tracer.is_open:
-            is_due = (self._awaits_calls(tracer) or self._runs_program(top)) and (
-                wants_look or self._has_moved_on(tracer, top)
+            is_due = (self._awaits_calls(recorder) or self._runs_program(top)) and (
+                wants_look or self._has_moved_on(recorder, top)
             )
-            tracer.is_for_collect = not is_due and wants_collection and tracer.root is not None
-        elif not (any(id(frame) == muted for frame in frames.stack(top)) if muted else tracer.hook.get_id()):
-            is_due = muted == tracer.muted_frame
-            tracer.is_open = not is_due  # steps may have gone by, so a new stretch begins
+            recorder.is_for_collect = not is_due and wants_collection and recorder.root is not None
+        elif not (any(id(frame) == muted for frame in frames.stack(top)) if muted else recorder.hook.get_id()):
+            is_due = has_missed_steps = muted == tracer.muted_frame
         else:
-            is_due = self._is_stalled(tracer) or self._mutes_user_code(tracer, top)
-        if (is_due or (tracer.is_for_collect and not tracer.is_open)) and self.is_running:
-            tracer.open(top)
-            tracer.hook.set(tracer.callback)
+            is_due = self._is_stalled(recorder) or self._mutes_user_code(tracer, top)
+        if (is_due or (recorder.is_for_collect and not tracer.is_open)) and self.is_running:
+            recorder.open(top, has_missed_steps)
 
-    def _mutes_user_code(self, tracer: ThreadTracer, top: FrameType) -> bool:
+    def _mutes_user_code(self, tracer: Tracer, top: FrameType) -> bool:
         """Whether a long call that a window skips has turned out to run the user's code."""
-        if tracer.is_counting or not tracer.muted_frame or time.monotonic() - tracer.muted_at < _LONGEST_MUTE:
+        if tracer.mode is COUNTING or not tracer.muted_frame or time.monotonic() - tracer.muted_at < _LONGEST_MUTE:
             return False
         runs_user_code = False
         for frame in frames.stack(top):
-            is_user = self.codes.of(frame).author is Author.USER
+            is_users = self.codes.of(frame).is_users
             if id(frame) == tracer.muted_frame:
-                return runs_user_code and not is_user
-            runs_user_code = runs_user_code or is_user
+                return runs_user_code and not is_users
+            runs_user_code = runs_user_code or is_users
         return False
 
-    def _has_moved_on(self, tracer: ThreadTracer, top: FrameType) -> bool:
+    def _has_moved_on(self, recorder: LeakRecorder, top: FrameType) -> bool:
         """Whether the thread has left the loop that was judged, and so may be in a new one."""
-        if not self.windows.can_afford(pacing.NEW_LOOP_CREDIT):
+        if not self.windows.can_afford(Credit.FINDING_STEPS):
             return False
-        if tracer.root is None or tracer.root.has_ended:
+        if recorder.root is None or recorder.root.has_ended:
             return True
-        span = tracer.root.nest.caller if tracer.root.span.is_call else tracer.root.span
+        span = recorder.root.nest.caller if recorder.root.span.is_call else recorder.root.span
         return span is not None and not any(_is_in(frame, span) for frame in frames.stack(top))
 
-    def _awaits_calls(self, tracer: ThreadTracer) -> bool:
-        return tracer.root is not None and tracer.root.span.is_call and not tracer.root.has_ended
+    def _awaits_calls(self, recorder: LeakRecorder) -> bool:
+        return recorder.root is not None and recorder.root.span.is_call and not recorder.root.has_ended
 
     def _runs_program(self, top: FrameType) -> bool:
         return any(self.codes.of(frame).author in (Author.USER, Author.LIBRARY) for frame in frames.stack(top))

@@ -1,50 +1,30 @@
-"""The loops that have been seen to run, as a tree, with how often each has."""
+"""The loops that have been seen to run, as a tree, with the steps of each.
+
+A step is one iteration. A pass is one run of a loop from start to end. A nest is an outer loop with all inside it.
+"""
 
 import itertools
-import math
 import os
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import NamedTuple, final
+from typing import final
 
+from unleak.agent.account import Costs
 from unleak.agent.codes import Code, Codes
 from unleak.agent.levels import Levels
 from unleak.agent.runners import Runners
+from unleak.agent.schedule import Schedule
 from unleak.agent.spans import Span
+from unleak.agent.timing import Progress, StepTiming
 from unleak.heap.authors import Author
 from unleak.heap.young import Marker
 from unleak.journal import source
-from unleak.journal.lines import Line
 from unleak.protocol import LoopState
 from unleak.thresholds import pacing
 
 _MOST_NESTS = 256
-_PERIODS = 12
 _keys = itertools.count(1)
-
-
-class Progress(NamedTuple):
-    """Where one thread stands. Its seconds leave out the time that unleak took."""
-
-    seconds: float
-    clock: int
-    models: int
-    backwards: int
-
-    def work_since(self, before: "Progress") -> int:
-        """2 if graphs were recorded, 1 if models were only called, and otherwise 0."""
-        has_graphs = self.clock > before.clock or self.backwards > before.backwards
-        return 2 if has_graphs else int(self.models > before.models)
-
-
-@dataclass
-class Costs:
-    """Seconds that following a thread has taken."""
-
-    tracing: float = 0.0  # in windows
-    counting: float = 0.0  # between them
 
 
 class Nest:
@@ -53,7 +33,6 @@ class Nest:
     def __init__(self, caller: Span | None = None) -> None:
         self.key = next(_keys)
         self.caller = caller  # the program's line
-        self.has_worked = False  # with a framework
         self.loops: dict[tuple[int, Span], TracedLoop] = {}
         self.marker: Marker | None = None
         self.snapshots = 0
@@ -64,11 +43,16 @@ class Nest:
         self.is_concurrent = False  # several threads or tasks run its steps
         self.work = 0  # as in a `Moment`
         self.start: Progress | None = None
-        self.seconds = 0.0  # from its first tick to its latest
+        self.seconds = 0.0  # from the end of its first step to that of its latest
+
+    @property
+    def has_worked(self) -> bool:
+        """Whether its steps use a framework."""
+        return self.work > 0
 
     @property
     def idle_machine_seconds(self) -> float:
-        """Without the scheduler's pauses and the slow steps after each fork, which are most of a brief loop."""
+        """Its time without the scheduler's pauses and the slow steps after each fork, which dominate a brief loop."""
         usual = max(loop.iterations * loop.usual_period for loop in list(self.loops.values()))
         return min(self.seconds, max(usual, self.seconds - pacing.DISTURBED_SECONDS))
 
@@ -93,36 +77,18 @@ class TracedLoop:
         self.longest_pass = 0
         self._entered_at = 0  # the iteration of the loop around it
         self._feeds_outer = False
-        self.has_worked = False  # with a framework
+        self.has_worked = False  # its steps use a framework
         self.calls_model = False  # or backward. A loop that only saves may record graphs too
-        self.has_ended = False  # its first pass
-        self.is_checked = False  # no backward that could have used that pass's graphs went unseen
-        self.marks: deque[int] = deque(maxlen=3)  # the framework's clock at the latest ticks
-        self.period = 0.0
-        self.shortest_period = math.inf  # which a pause by the scheduler does not spoil
-        self._periods: deque[float] = deque(maxlen=_PERIODS)  # of the latest steps
-        self.first: Progress | None = None  # at its first tick in the stretch
-        self.latest: Progress | None = None
-        self.stretch = -1
-        self.seen = 0  # ticks in the stretch
-        self._doubted = 0  # iterations before the stretch that the time suggests, but the framework's clock does not
-        # For the pacer.
-        self.is_outer = False  # a loop inside it had a snapshot in its first step
-        self.is_idle = False
-        self.own_passes = pacing.OWN_PASSES
+        self.has_ended = False  # its first pass is over
+        self.is_checked = False  # every backward that could have used that pass's graphs has been seen
         self.snapshots = 0
-        self.due = pacing.FIRST_STEP
-        self.burst = pacing.BURST_SNAPSHOTS
-        self.gap = pacing.BURST_GAP
-        self.trial_readings = pacing.TRIAL_READINGS
-        self.extras = pacing.MOST_EXTRA
-        self.alert_ends = 0
-        self.last_snapshot = 0
-        self.levels: Levels | None = None
-        self.last_judged = (0, 0)  # the step and the level when a snapshot was last due
-        self.rates: deque[float] = deque(maxlen=2)  # between the latest times that one was
-        self.snapshot_levels: deque[int] = deque(maxlen=pacing.BURST_SNAPSHOTS)
-        self.is_rising = False
+        self.timing = StepTiming()
+        self.schedule = Schedule()
+        self.levels: Levels | None = None  # until its memory is first read
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.span.file, self.span.header
 
     @property
     def steps_per_pass(self) -> int:
@@ -130,9 +96,7 @@ class TracedLoop:
 
     @property
     def usual_period(self) -> float:
-        """The lower quartile."""
-        periods = sorted(self._periods)
-        return periods[len(periods) // 4] if periods and not self.nest.is_concurrent else self.period
+        return self.timing.period if self.nest.is_concurrent else self.timing.usual_period
 
     @property
     def turns_with_outer(self) -> bool:
@@ -149,57 +113,29 @@ class TracedLoop:
             loop = loop.parent
 
     def enter(self, missed: int = 0) -> None:
-        """A pass has begun, `missed` iterations ago."""
+        """Called when a pass is first seen, which began `missed` iterations ago."""
         self.passes += self.parent is not None or self.has_ended or not self.passes  # or it is only seen again
         self.this_pass = missed
         self._entered_at = self.parent.iterations if self.parent else 0
         self.iterations += missed
 
-    def tick(self, stretch: int, now: Progress) -> None:
-        """An iteration has ended. None is missed within one stretch."""
-        ticks = 1
-        if self.stretch != stretch:
-            ticks, self._doubted = self._missed(now)
-            self.stretch, self.seen, self.first = stretch, 0, now
-            self.marks.clear()
-        elif self.first and self.latest:
-            # If the steps still move the clock, the time was a pause. If not, they had ceased to move it.
-            ticks += self._doubted if now.clock == self.latest.clock else 0
-            self._doubted = 0
-            self._periods.append(now.seconds - self.latest.seconds)
-            self.nest.work = max(self.nest.work, work := now.work_since(self.first))
+    def count_step(self, stretch: int, now: Progress) -> None:
+        """Called when an iteration ends. In a new stretch, those that were missed are estimated."""
+        nest, timing = self.nest, self.timing
+        if stretch == timing.stretch and (first := timing.first):
+            nest.work = max(nest.work, work := now.work_since(first))
+            nest.is_concurrent = nest.is_concurrent or nest.runners.are_several
             self.has_worked = self.has_worked or work > 0
-            self.calls_model |= now.models > self.first.models or now.backwards > self.first.backwards
-            self.period = max(now.seconds - self.first.seconds, 1e-9) / self.seen
-            self.nest.is_concurrent = self.nest.is_concurrent or self.nest.runners.are_several
-            self.shortest_period = self.period if self.nest.is_concurrent else min(self.shortest_period, self.period)
+            self.calls_model |= now.models > first.models or now.backwards > first.backwards
+        steps = timing.add(stretch, now, nest.is_concurrent)
         if self.parent and self.this_pass and self.parent.iterations > self._entered_at:
             self._feeds_outer = True
-        self.gaps += ticks > 1
-        self.iterations += ticks
-        self.seen += 1
+        self.gaps += steps > 1
+        self.iterations += steps
         self.this_pass += 1
         self.longest_pass = max(self.longest_pass, self.this_pass)
-        self.latest = now
-        self.nest.start = self.nest.start or now
-        self.nest.has_worked = self.nest.has_worked or self.has_worked
-        self.nest.seconds = now.seconds - self.nest.start.seconds
-        self.marks.append(now.clock)
-
-    def _missed(self, now: Progress) -> tuple[int, int]:
-        """The iterations since the last stretch, and how many more there may have been. Time gives too few, since
-        traced ones are slower, or too many after a pause. The framework's clock gives them exactly, if each has moved
-        it on by as much.
-        """
-        if not (self.latest and self.period):
-            return 1, 0
-        strides = {after - before for before, after in itertools.pairwise(self.marks)}
-        stride = strides.pop() if len(strides) == 1 and len(self.marks) == self.marks.maxlen else 0
-        by_clock = round((now.clock - self.latest.clock) / stride) if stride else 0
-        by_time = round((now.seconds - self.latest.seconds) / self.period)
-        if by_clock <= 0:
-            return max(1, by_time), 0
-        return by_clock, by_time - by_clock if by_time > pacing.PAUSED_FACTOR * by_clock else 0
+        nest.start = nest.start or now
+        nest.seconds = now.seconds - nest.start.seconds
 
     def state(self) -> LoopState:
         return LoopState(
@@ -219,7 +155,7 @@ class TracedLoop:
 
 
 def marked_loop(file: str, line: int) -> TracedLoop:
-    """One whose steps the program marks itself."""
+    """A loop whose steps the program ends itself, as with `unleak.step()`."""
     loop = TracedLoop(Nest(), None, Span(file, line, line, line, ""), in_model=False)
     loop.nest.loops[0, loop.span] = loop
     loop.is_marked = True
@@ -229,13 +165,12 @@ def marked_loop(file: str, line: int) -> TracedLoop:
 
 @dataclass(slots=True)
 class Calls:
-    """Those of one function that one run of one line has made."""
+    """The calls of one function that one run of one line has made."""
 
-    line: Line | None
-    run: int
+    line_event: int  # the tracer's number for that run, or 0 if no line of the user's makes the calls
     count: int = 0
     before: Progress | None = None  # at the end of the call before
-    is_judged: bool = False  # whether they are steps
+    is_judged: bool = False  # it has been decided whether they are steps
     loop: TracedLoop | None = None
 
 
@@ -273,7 +208,7 @@ class LoopTree:
                 nest = loop.nest if loop else self._nest([] if self.chosen else callers, outer)
                 key = (loop.key if loop else 0, outer)
                 loop = nest.loops.get(key) or nest.loops.setdefault(key, TracedLoop(nest, loop, outer, in_model))
-            if code.author is Author.USER:
+            if code.is_users:
                 line = caller.f_lineno or 0
                 callers.append(Span(caller.f_code.co_filename, line, line, line, ""))
         return loop

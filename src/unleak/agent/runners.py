@@ -4,12 +4,14 @@ import _thread
 import itertools
 from typing import Protocol
 
-stretches = itertools.count(1)
+stretches = itertools.count(1)  # a stretch is a run of steps of which none was missed
 
 
 class Runner(Protocol):
     stretch: int
-    is_open: bool
+
+    @property
+    def is_open(self) -> bool: ...
 
     @property
     def is_alive(self) -> bool: ...
@@ -17,10 +19,10 @@ class Runner(Protocol):
 
 class Runners:
     def __init__(self) -> None:
-        self.lock = _thread.allocate_lock()  # for a tick. Whoever does not get it only adds to the count
+        self.lock = _thread.allocate_lock()  # for ending a step. A thread that does not get it only adds to the count
         self.stretch = next(stretches)
-        self._stretches: dict[Runner, int] = {}  # each one's own, at its latest tick
-        self._returning: set[Runner] = set()  # those with several ticks, unlike a thread that lives for one step
+        self._stretches: dict[Runner, int] = {}  # each one's own, at its latest step
+        self._returning: set[Runner] = set()  # those with several steps, unlike a thread that lives for one step
         self._unfollowed = 0
 
     @property
@@ -28,7 +30,7 @@ class Runners:
         return len(self._stretches) > 1
 
     def admit(self, runner: Runner, unfollowed: int) -> bool:
-        """False if another is closed. `unfollowed` counts the threads that have started without being followed."""
+        """False if another thread's tracer is closed. `unfollowed` counts the threads that were never traced."""
         if runner in self._stretches:
             self._returning.add(runner)
         else:

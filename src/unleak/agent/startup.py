@@ -55,8 +55,8 @@ def _measure_peak(folder: str) -> None:
     variables.pass_on({variables.PEAK: folder})
     try:
         with standard_modules([os.path.dirname(sys.argv[0])]):
-            from unleak.agent.peak import tracer
-        tracer.begin(folder)
+            from unleak.agent.peak import agent
+        agent.begin(folder)
     except OSError:  # the supervisor has gone, or is on another machine
         pass
 

@@ -8,8 +8,9 @@ from types import FrameType, MethodType
 from typing import Any
 
 from unleak.agent.base import Agent
+from unleak.agent.leak_recorder import LeakRecorder
 from unleak.agent.loops import marked_loop
-from unleak.agent.thread_tracer import ThreadTracer
+from unleak.agent.tracer import Tracer
 from unleak.heap.roots import Root
 from unleak.heap.young import Marker
 from unleak.snapshot.explain import Evidence
@@ -21,17 +22,17 @@ class StepAgent(Agent):
     def __init__(self, descriptor: int, file: str, line: int, subjects: Sequence[Root]) -> None:
         super().__init__(descriptor, sibling=False)
         self._subjects = subjects
-        self._tracer = ThreadTracer(self, None)
-        self._hook = self._tracer.hook
+        self._recorder = LeakRecorder(self, None)
+        self._hook = self._recorder.hook
         self._loop = marked_loop(file, line)
         self._has_traced = False
         self._displaced: Any = None
-        self._tracer.open(None)
+        self._recorder.tracer.open(None)
 
     def begin_step(self, top: FrameType | None) -> None:
         """`top` is the frame in which the step runs. Without it the step is a call, which has no need of any
         other tracer: the warm-up has run the same lines."""
-        if self.is_running and self._tracer.is_open and threading.get_ident() == self._hook.thread:
+        if self.is_running and self._recorder.tracer.is_open and threading.get_ident() == self._hook.thread:
             with self.guarded():
                 self._trace(top)
 
@@ -39,13 +40,13 @@ class StepAgent(Agent):
         self._untrace()
         if self.is_running:
             with self.guarded():
-                self._tick()
+                self._count_step()
 
     def finish(self, error: BaseException | None) -> None:
         self._untrace()
         if self.is_running and os.getpid() == self.pid:
             with self.guarded():
-                self._tracer.pacer.ended(self._loop)
+                self._recorder.pacer.ended(self._loop)
                 self.connection.saw(self._loop)
                 self.connection.send_counts(self._loop.nest)
             if error is not None:
@@ -55,7 +56,7 @@ class StepAgent(Agent):
     def stop(self) -> None:
         self.is_running = False
         self._subjects = ()
-        self._tracer.close()
+        self._recorder.close()
 
     def take_snapshot(self, evidence: Evidence, marker: Marker) -> bool:
         moment = evidence.moment if self._has_traced else replace(evidence.moment, runs_backward=True)
@@ -63,22 +64,22 @@ class StepAgent(Agent):
 
     def _trace(self, top: FrameType | None) -> None:
         other = self._hook.get()
-        is_outer_agent = type(other) is MethodType and type(other.__self__) is ThreadTracer
+        is_outer_agent = type(other) is MethodType and type(other.__self__) is Tracer
         if other is not None and top is not None and not is_outer_agent:
             self.connection.limit(_OTHER_TRACER)
             return
         self._displaced, self._has_traced = other, True
-        self._tracer.open(top)
-        self._hook.set(self._tracer.callback)
+        self._recorder.open(top)
 
     def _untrace(self) -> None:
         displaced, self._displaced = self._displaced, None
-        self._tracer.muted_frame = 0
-        if self._hook.get() is self._tracer.callback or (displaced is not None and self._hook.get() is None):
+        self._recorder.tracer.muted_frame = 0
+        if self._hook.get() is self._recorder.tracer.callback or (displaced is not None and self._hook.get() is None):
             self._hook.set(displaced)
 
-    def _tick(self) -> None:
-        tracer = self._tracer
-        if self.windows.are_meters_due() and self.wants_look(None if tracer.is_open else tracer.closed_at, True):
-            tracer.pacer.is_alerted = True
-        tracer.advance(self._loop)
+    def _count_step(self) -> None:
+        recorder = self._recorder
+        closed_at = recorder.closed_at if not recorder.tracer.is_open else None
+        if self.windows.are_meters_due() and self.wants_look(closed_at, True):
+            recorder.pacer.is_alerted = True
+        recorder.end_step(self._loop)

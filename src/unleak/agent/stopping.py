@@ -1,23 +1,18 @@
 """Decides at the end of which step the program is stopped, and stops it there."""
 
-import ctypes
 import os
 import threading
 import time
 from dataclasses import replace
 from typing import NoReturn
 
+from unleak.agent import main_thread
 from unleak.agent.connection import Connection
 from unleak.agent.loops import TracedLoop
 from unleak.agent.pacer import is_counted
-from unleak.frameworks.launchers import WAITING_MODULES
-from unleak.heap import frames
-from unleak.heap.interpreter import python_function
 from unleak.process import writing
 from unleak.process.restarts import STOPPED_STATUS
 from unleak.process.stop_board import StopBoard, StopRequest
-
-_POLL_SECONDS = 0.05
 
 
 class Stopper:
@@ -43,14 +38,14 @@ class Stopper:
         self.request = self.request or self._board.request()
 
     def is_due(self, loop: TracedLoop) -> bool:
-        """An iteration of `loop` has ended."""
+        """Called when an iteration of `loop` ends: whether the thread is to stop here."""
         if loop.in_model or threading.get_ident() in self.stopped_threads:
             return False
         is_workers = self._is_child and (loop.span.is_call or not loop.has_worked)  # its parent still needs it
         has_steps = not is_workers and is_counted(loop)
         if has_steps and not self.stopped_threads:
             self._note_steps(loop)
-        if self._stopped:  # another thread has. One that only writes or loads is left to finish
+        if self._stopped:  # another thread has stopped. One that only writes or loads is left to finish
             is_due = loop is self._stopped or (has_steps and loop.calls_model)
         else:
             is_due = (has_steps and 0 < self.last_step <= loop.iterations) or self._is_asked(
@@ -63,7 +58,7 @@ class Stopper:
         return is_due
 
     def stop_at(self, loop: TracedLoop) -> None:
-        """As if the thread had called `sys.exit`, so that `finally` blocks run. A worker only waits."""
+        """Stop the thread as `sys.exit` would, so that `finally` blocks run. A worker process only waits."""
         if self._is_child and self.request and self.request.pauses_workers:
             self._pause()
             return
@@ -74,11 +69,11 @@ class Stopper:
         self._exit()
 
     def is_named(self, loop: TracedLoop) -> bool:
-        return self.request is not None and _place(loop) in self.request.loops
+        return self.request is not None and loop.place in self.request.loops
 
     def stop_between_calls(self) -> None:
         """From unleak's thread, when no step is running: a server may never get another request."""
-        if not (self._is_child or self.stopped_threads) and _is_main_waiting():
+        if not (self._is_child or self.stopped_threads) and main_thread.is_waiting():
             self._connection.update(has_stopped=True)
             self._end_main_thread()
 
@@ -88,11 +83,11 @@ class Stopper:
 
     def _note_steps(self, loop: TracedLoop) -> None:
         joined = self._joined
-        if loop.calls_model and threading.get_ident() == threading.main_thread().ident:
+        if loop.calls_model and main_thread.is_current():
             self._in_main_thread = loop
         if loop is not joined and (not (joined and _is_running(joined)) or loop.calls_model > joined.calls_model):
             self._joined = loop
-            self._board.join(_place(loop))
+            self._board.join(loop.place)
             if joined is None:
                 self._connection.update(has_steps=True)
 
@@ -112,30 +107,23 @@ class Stopper:
     def _pause(self) -> None:
         self._connection.update(is_paused=True)
         while not (self._board.interrupted() or self._board.is_gone()):
-            time.sleep(_POLL_SECONDS)
+            time.sleep(main_thread.POLL_SECONDS)
         self.request = StopRequest([])
-        time.sleep(2 * _POLL_SECONDS)  # the signal comes just after the note
+        time.sleep(2 * main_thread.POLL_SECONDS)  # the signal comes just after the note
 
     def _exit(self) -> NoReturn:
         """The main thread must not take the end of another for the end of the work. So it is stopped first, once it is
         not saving anything, unless it has steps of its own."""
         has_steps = self._in_main_thread and _is_running(self._in_main_thread)
-        if not (has_steps or threading.get_ident() == threading.main_thread().ident):
-            while writing.has_unfinished_file(os.getpid()) and not _is_main_waiting():
-                time.sleep(_POLL_SECONDS)
+        if not (has_steps or main_thread.is_current()):
+            main_thread.await_safe_moment()
             self._end_main_thread()
         raise SystemExit(STOPPED_STATUS)
 
     def _end_main_thread(self) -> None:
-        main = threading.main_thread()
-        if main.ident and main.ident not in self.stopped_threads and main.is_alive():
-            self.stopped_threads.add(main.ident)
-            interrupt = python_function("PyThreadState_SetAsyncExc", ctypes.c_int, ctypes.c_ulong, ctypes.py_object)
-            interrupt(main.ident, SystemExit)
-
-
-def _place(loop: TracedLoop) -> tuple[str, int]:
-    return loop.span.file, loop.span.header
+        if main_thread.ident() not in self.stopped_threads and threading.main_thread().is_alive():
+            self.stopped_threads.add(main_thread.ident())
+            main_thread.end()
 
 
 def _is_running(loop: TracedLoop) -> bool:
@@ -148,12 +136,3 @@ def _may_be_within_a_step(loop: TracedLoop) -> bool:
         return False
     is_occasional = 2 * loop.passes < loop.parent.iterations
     return is_occasional or (not loop.calls_model and writing.has_unfinished_file(os.getpid()))
-
-
-def _is_main_waiting() -> bool:
-    """Whether the main thread is idle. A snapshot uses sockets and locks too, and may be in the middle of a save."""
-    if (top := frames.other_tops().get(threading.main_thread().ident or 0)) is None:
-        return True
-    modules = [name if type(name := frame.f_globals.get("__name__")) is str else "" for frame in frames.stack(top)]
-    caller = next((module for module in modules if module not in WAITING_MODULES), "")
-    return modules[0] in WAITING_MODULES and not caller.startswith("unleak.")

@@ -1,7 +1,8 @@
-"""Reads the meters against the clock, and decides when a thread that is not in a window is worth another look."""
+"""Reads the memory in use as time passes, and decides when a thread that is not being traced gets a new window."""
 
 import time
 
+from unleak.agent.account import Credit, is_affordable
 from unleak.agent.clock import Clock
 from unleak.process.meters import Meters
 from unleak.thresholds import pacing
@@ -15,7 +16,7 @@ class WindowPolicy:
         self._clock = clock
         self._started = self._last_read = self._last_rise = self._last_opened = clock.monotonic()
         self._first_closed = 0.0
-        self._peaks = self._marks = (0, 0)  # of the allocated and the resident bytes
+        self._peaks = self._known = (0, 0)  # allocated and resident bytes: now, and at the last window
         self._threshold = pacing.LEAST_GROWTH
         self._meter_cost = 0.0
         self._is_new = False
@@ -30,7 +31,7 @@ class WindowPolicy:
         self._is_new = True
 
     def read_meters(self, is_tracing: bool, is_counting: bool = False) -> None:
-        """A window sees for itself, so what grows meanwhile is no news afterwards."""
+        """Growth during a window is seen by its snapshots, and so is no reason for another window."""
         self._meters.refresh(with_free=is_tracing or is_counting)
         started = self._clock.thread_time()
         levels = (self._meters.in_use(), self._meters.resident)
@@ -40,19 +41,19 @@ class WindowPolicy:
             self._last_rise = self._last_read
         self._peaks = levels if self._is_new else (max(levels[0], self._peaks[0]), max(levels[1], self._peaks[1]))
         if is_tracing or self._is_new:
-            self._marks, self._is_new = self._peaks, False
+            self._known, self._is_new = self._peaks, False
         elif self._growth() < pacing.LEAST_GROWTH and not is_counting:
             self.flat_seconds += self._last_read - before
 
     def can_afford(self, credit: float) -> bool:
-        return self.spent <= credit + pacing.ALLOWANCE * (self._clock.monotonic() - self._started)
+        return is_affordable(self.spent, credit, self._clock.monotonic() - self._started)
 
     def is_due(self, closed_at: float, expects_growth: bool, is_behind: bool) -> bool:
         """Whether memory has grown, or growth that was found has to be checked again."""
         now, growth = self._clock.monotonic(), self._growth()
         self._first_closed = self._first_closed or closed_at
         is_rested = now - closed_at >= min(pacing.REST_SHARE * (now - self._started), pacing.LONGEST_REST)
-        is_affordable = is_rested and self.can_afford(pacing.GROWTH_CREDIT)
+        is_allowed = is_rested and self.can_afford(Credit.WINDOWS)
         has_levelled = now - self._last_rise > max(
             pacing.LEVEL_SECONDS,
             pacing.LEVEL_SHARE * (now - self._first_closed),
@@ -63,11 +64,11 @@ class WindowPolicy:
                 return False
         elif growth >= self._threshold and (is_rested or not expects_growth):
             self._threshold = 2 * growth  # so that these, which ignore the allowance, stay few
-        elif not ((is_affordable and growth >= pacing.LEAST_GROWTH) or (expects_growth and has_levelled)):
+        elif not ((is_allowed and growth >= pacing.LEAST_GROWTH) or (expects_growth and has_levelled)):
             return False
         self._last_opened = now
-        self._marks = self._peaks
+        self._known = self._peaks
         return True
 
     def _growth(self) -> int:
-        return max(self._peaks[0] - self._marks[0], self._peaks[1] - self._marks[1] - pacing.LEAST_RESIDENT_GROWTH)
+        return max(self._peaks[0] - self._known[0], self._peaks[1] - self._known[1] - pacing.LEAST_RESIDENT_GROWTH)

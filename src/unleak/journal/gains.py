@@ -1,4 +1,4 @@
-"""Reads the allocator's meter line by line, for growth that has no object to lead to its line."""
+"""Reads the allocated memory after each line, to blame growth that no Python object accounts for."""
 
 import math
 import statistics
@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from unleak.journal.lines import Line, line_at, line_id, unmetered_numbers
 from unleak.thresholds import pacing
-from unleak.thresholds import pacing as thresholds
 
 _CHANGES = 2_048
 _LEAST_CHANGE = 256  # bytes
@@ -19,19 +18,20 @@ _AGE_PENALTY = 0.02  # for each rise that has come since, beside the logarithm o
 class LineGains:
     """By how much each of the latest lines has changed the bytes in use. One thread at a time reads the meter."""
 
-    def __init__(self, meter: Callable[[], int]) -> None:
+    def __init__(self, meter: Callable[[], int], credit: float) -> None:
+        """Reading `meter` may cost `credit` seconds, and then a share of the run."""
         self.reader = 0  # the thread, or 0 while the meter is not read
-        self._meter = meter
+        self._meter, self._first_credit = meter, credit
         self._started, self._spent = time.perf_counter(), 0.0
         self._level: int | None = None
         self._nest = self._count = 0
         self._changes, self._lines = unmetered_numbers(_CHANGES), unmetered_numbers(_CHANGES)
 
     def resume(self, thread: int, nest: int) -> None:
-        """Between steps. It waits until it can afford several, since a fall must be seen together with its rise."""
+        """Between steps: read on, once several steps are affordable. A release must be seen with its allocation."""
         if nest != self._nest:  # what other loops have stored is beside the point
             self.reader, self._nest, self._count = 0, nest, 0
-        if self.reader != thread and self._credit() >= pacing.LINE_METER_CREDIT / 2:
+        if self.reader != thread and self._credit() >= self._first_credit / 2:
             self.reader, self._level = thread, None
 
     def pause(self, thread: int) -> None:
@@ -39,7 +39,7 @@ class LineGains:
             self.reader = 0
 
     def read(self, line: Line | None) -> None:
-        """`line` has run since the last call."""
+        """Note how much `line`, which has run since the last call, has changed the allocated memory."""
         started = time.perf_counter()
         before, level = self._level, self._meter()
         if before is not None and abs(level - before) >= _LEAST_CHANGE:
@@ -52,7 +52,7 @@ class LineGains:
             self.reader = 0
 
     def keeping_line(self) -> Line | None:
-        """The line whose rises no later fall undoes, if one has most of those."""
+        """The line that made most of the allocations that were never released, if there is one."""
         order = [index % _CHANGES for index in range(max(self._count - _CHANGES, 0), self._count)]
         kept: dict[Line | None, list[int]] = defaultdict(list)
         for index, nbytes in lasting_rises([self._changes[index] for index in order]).items():
@@ -60,14 +60,14 @@ class LineGains:
         # By the median, since warm-up and the step that is unfinished leave large rises of their own.
         totals = {line: statistics.median_low(sizes) * len(sizes) for line, sizes in kept.items() if len(sizes) >= 3}
         best = max(totals, key=totals.__getitem__, default=None)
-        return best if totals and totals[best] >= thresholds.LINE_SHARE * sum(totals.values()) else None
+        return best if totals and totals[best] >= pacing.LINE_SHARE * sum(totals.values()) else None
 
     def _credit(self) -> float:
-        return pacing.LINE_METER_CREDIT + pacing.LINE_METER_SHARE * (time.perf_counter() - self._started) - self._spent
+        return self._first_credit + pacing.LINE_METER_SHARE * (time.perf_counter() - self._started) - self._spent
 
 
 def lasting_rises(changes: list[int]) -> dict[int, int]:
-    """What is left of each rise, by index. A fall is taken to undo the recent rises that are closest to it in size."""
+    """What remains of each allocation, by index. Each drop is matched to a recent allocation of similar size."""
     rises: list[tuple[int, int]] = []  # each with its index
     for index, change in enumerate(changes):
         if change > 0:

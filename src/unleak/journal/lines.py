@@ -1,7 +1,7 @@
 """What the tracer notes about the program's lines, so that a snapshot can blame one of them.
 
 It holds ids and code, never the program's objects. Its records are arrays of a fixed size, because every tracked
-object that it kept would make the program's collector run earlier, and every byte would show on the meters.
+object that it kept would make the program's collector run earlier, and every byte would look like growth.
 """
 
 import bisect
@@ -59,7 +59,7 @@ class Line:
 
 
 def unmetered_numbers(count: int) -> memoryview:
-    """Zeros in pages of their own, which malloc's meter does not see. Every short-lived thread may need some."""
+    """Zeros in pages of their own, which do not count as allocated memory. Every short-lived thread may need some."""
     return memoryview(mmap.mmap(-1, 8 * count, flags=mmap.MAP_PRIVATE)).cast("q")
 
 
@@ -73,22 +73,22 @@ def line_at(address: int) -> Line | None:
 
 
 class Origins:
-    """Which line was running at each reading of one thread's framework clock."""
+    """Which line made each graph node of one thread. A node is known by its number in the framework's count."""
 
     def __init__(self) -> None:
-        self.clock = 0
+        self.nodes = 0  # the latest count
         self._count = 0
         self._ends = self._lines = memoryview(b"")
 
-    def advance(self, clock: int, line: Line | None) -> None:
-        """Everything born since the last call, and before `clock`, was made by `line`."""
+    def advance(self, nodes: int, line: Line | None) -> None:
+        """The count has reached `nodes`, and `line` made every node since the last call."""
         if not self._count:
             self._ends, self._lines = unmetered_numbers(_ORIGINS), unmetered_numbers(_ORIGINS)
         elif self._count == _ORIGINS:
             self._count = half = _ORIGINS // 2
             self._ends[:half], self._lines[:half] = self._ends[half:], self._lines[half:]
             self._lines[0] = 0
-        self.clock = self._ends[self._count] = clock
+        self.nodes = self._ends[self._count] = nodes
         self._lines[self._count] = line_id(line)
         self._count += 1
 

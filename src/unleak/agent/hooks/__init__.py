@@ -3,7 +3,7 @@
 import sys
 import threading
 
-from unleak.agent.hooks.hook import Hook
+from unleak.agent.hooks.remote import RemoteHook
 
 if sys.version_info >= (3, 12):
     from unleak.agent.hooks.monitoring import MonitoringHook as ThreadHook
@@ -19,12 +19,12 @@ class _HookOwner:
     """Dies with its thread's local data, which is before the thread's state is freed."""
 
     def __init__(self) -> None:
-        self.hook: Hook = ThreadHook()
+        self.hook: RemoteHook = ThreadHook()
 
     def __del__(self) -> None:
         self.hook.end()
 
 
-def of_this_thread() -> Hook:
+def of_this_thread() -> RemoteHook:
     owner: _HookOwner = vars(_local).get("owner") or vars(_local).setdefault("owner", _HookOwner())
     return owner.hook

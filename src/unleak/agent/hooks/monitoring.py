@@ -15,7 +15,8 @@ from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any, ClassVar, NamedTuple
 
-from unleak.agent.hooks.hook import Hook, TraceFunction
+from unleak.agent.hook import TraceFunction
+from unleak.agent.hooks.remote import RemoteHook
 from unleak.heap import frames
 
 _monitoring: Any = vars(sys)["monitoring"]
@@ -38,7 +39,7 @@ _monitored: dict[int, _Monitored] = {}  # by the id of the code
 _wasted = itertools.count(1)
 
 
-class MonitoringHook(Hook):
+class MonitoringHook(RemoteHook):
     greet: ClassVar[Callable[[], None] | None] = None
 
     def __init__(self) -> None:
@@ -66,7 +67,7 @@ class MonitoringHook(Hook):
         return True
 
     @staticmethod
-    def remove_all(functions: Mapping[Hook, TraceFunction]) -> None:
+    def remove_all(functions: Mapping[RemoteHook, TraceFunction]) -> None:
         for hook in [*functions, *_traced.values()]:
             hook.set(None)
             hook.limit_to(None)
@@ -139,7 +140,7 @@ def _unregister(tool: int) -> None:
         _monitoring.register_callback(tool, getattr(_events, name), None)
 
 
-def _first_event(stand_in: Hook, greet: Callable[[FrameType], None], frame: FrameType, *_: object) -> None:
+def _first_event(stand_in: RemoteHook, greet: Callable[[FrameType], None], frame: FrameType, *_: object) -> None:
     stand_in.set(None)
     greet(frame)
 

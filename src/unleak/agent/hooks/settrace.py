@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, ClassVar
 
-from unleak.agent.hooks.hook import Hook, TraceFunction
+from unleak.agent.hook import TraceFunction
+from unleak.agent.hooks.remote import RemoteHook
 from unleak.heap import frames, passive
 from unleak.heap.interpreter import python_function
 from unleak.process.fork import this_thread_state
@@ -22,8 +23,8 @@ _Pointer = ctypes.c_void_p
 _set_trace = python_function("_PyEval_SetTrace", ctypes.c_int, _Pointer, _Pointer, _Pointer)
 
 
-class SettraceHook(Hook):
-    """It is set from outside through the thread's state. Signals reach only the main thread, and are the program's."""
+class SettraceHook(RemoteHook):
+    """Another thread sets it through the thread's state in C. A signal would reach only the main thread."""
 
     greeting: "ClassVar[_Greeting | None]" = None
 
@@ -52,16 +53,13 @@ class SettraceHook(Hook):
         return True
 
     @staticmethod
-    def remove_all(functions: Mapping[Hook, TraceFunction]) -> None:
+    def remove_all(functions: Mapping[RemoteHook, TraceFunction]) -> None:
         ours = {id(SettraceHook.greeting), *map(id, functions.values())}
         _install({state for state, function in _functions(_layout()[0]).items() if function in ours}, None, None)
         SettraceHook.greeting = None
         for frame in frames.of_other_threads():
             if type(frame.f_trace) is _Greeting:
                 frame.f_trace = None
-
-    def get(self) -> TraceFunction | None:
-        return sys.gettrace()
 
     def get_id(self) -> int:
         return int(self._words[self._slot]) if self.is_alive else 0
@@ -78,17 +76,6 @@ class SettraceHook(Hook):
 
     def headroom(self) -> int:
         return ctypes.c_int.from_address(self._state + _RECURSION_REMAINING).value
-
-    def get_local(self, frame: FrameType) -> object:
-        return frame.f_trace
-
-    def set_local(self, frame: FrameType, function: TraceFunction | None) -> None:
-        frame.f_trace = function
-
-    def clear_locals(self, cls: type) -> None:
-        for frame in frames.stack(sys._getframe()):
-            if type(frame.f_trace) is cls:
-                frame.f_trace = None
 
 
 class _Greeting:

@@ -14,6 +14,7 @@ class Ledger:
         self.node_runs: list[tuple[int, int]] = []
         self.highest = Counter[str]()  # on each device, before the first mark
         self.failed_at = 0
+        self.dropped: dict[Address, int] = {}  # the sizes of the blocks that were in use when another thread took over
         self._time = 0
         self._live: dict[Address, Block] = {}
         self._in_use = Counter[str]()
@@ -47,6 +48,17 @@ class Ledger:
         self.read()
         self.blocks = [block for block in self.blocks if block.freed == NEVER]
         self.marks, self.node_runs, self._current = [], [], None
+
+    def start_over(self, log: AllocationLog | None) -> None:
+        """Forget the blocks too, since the thread that made them may free them unseen. A census finds those in use."""
+        if log is self.log:
+            self.read()
+        elif log:
+            log.read()
+        self.dropped = {address: block.nbytes for address, block in self._live.items()}
+        self.log, self.blocks, self._live, self._in_use = log, [], {}, Counter()
+        self._unplaced.clear()
+        self.forget_past()
 
     def _allocate(self, event: Allocation) -> None:
         device = event.address[0]

@@ -1,4 +1,7 @@
-"""Decides which steps are measured, takes their censuses, and leaves each measurement in the supervisor's folder."""
+"""Decides which steps are measured, and leaves each measurement in the supervisor's folder.
+
+A mark is a position in the program. A census says who holds each block of memory at one mark.
+"""
 
 import contextlib
 import functools
@@ -6,9 +9,10 @@ import os
 import pickle
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from unleak import frameworks
+from unleak.agent import main_thread
 from unleak.agent.peak.ledger import Ledger
 from unleak.frameworks import training
 from unleak.frameworks.launchers import process_name
@@ -23,15 +27,28 @@ from unleak.thresholds import peak as thresholds
 SETTINGS, MEASURING, PROBLEM = "settings", ".measuring", ".problem"
 FINAL, SETTLED, UNSETTLED = ".final", ".settled", ".unsettled"
 
-_NO_CENSUS = "Some lines could not be looked at, since {}. What only they held counts among the temporaries."
+_NO_CENSUS = (
+    "unleak could not check which variables hold memory at some lines, since {}. "
+    "Memory that was held only there is listed under the temporaries."
+)
 _BETWEEN_LINES = (
-    "{} has no log of its allocations, so its arrays were counted between the program's lines. What lives only within "
-    "a line is missing, the true peak may be higher, and so a saving may be smaller."
+    "so its arrays were counted only between the program's lines. Arrays that are made and freed within one line are "
+    "missing, so the true peak may be higher and a saving smaller."
+)
+_UNLOGGED = "{} has no log of its allocations, " + _BETWEEN_LINES
+_WITHHELD = "Another thread was blocked while it held {}'s log of allocations, " + _BETWEEN_LINES
+_SEVERAL_THREADS = (
+    "The steps ran in several threads, and unleak logs the allocations of one thread at a time. What the others "
+    "allocated or freed meanwhile is missing, so the peak and the savings may be wrong."
+)
+_EARLIER_THREAD = (
+    "Another thread allocated {:,} bytes before the measured steps, and no variable holds them. They are left out of "
+    "the peak, although a library may still be using them."
 )
 
 
-class PeakRecorder:
-    """A step ends at one place. A place that is met later takes over, unless its kind is a worse one."""
+class Measurement:
+    """Steps end at one site: a loop, or a call with its stack. A later site takes over, unless its kind is worse."""
 
     def __init__(self, folder: str) -> None:
         with open(os.path.join(folder, SETTINGS), "rb") as file:
@@ -42,7 +59,9 @@ class PeakRecorder:
         self.ran: set[Place] = set()
         self.idle_optimizers: set[int] = set()  # that have yet to step
         self._board = StopBoard(folder)
-        self._is_over = False
+        self.is_over = self._is_settled = False
+        self._thread = 0  # that began the measurement
+        self._rivals = Counter[Hashable]()  # steps of other threads since this one's last, by their sites
         self._path = os.path.join(folder, str(os.getpid()))
         self._counters = frameworks.device_counters()
         self._sites: list[Hashable] = []  # the last is the current one
@@ -58,40 +77,73 @@ class PeakRecorder:
     def marks_lines(self) -> bool:
         return self.is_measuring and self._marks_in_step < thresholds.MOST_MARKS
 
-    def meet(self, kind: StepKind, site: Hashable, place: Place | None) -> None:
-        """Before what may end a step."""
-        if kind < self.kind or site in self._sites or (self.settings.loop[0] and kind < StepKind.CHOSEN_LOOP):
-            return
+    @property
+    def has_latest_census(self) -> bool:
+        return bool(self._censuses) and self._censuses[-1][0] is self.ledger.marks[-1]
+
+    def ends_step(self, site: Hashable) -> bool:
+        return site in self._sites[-1:]
+
+    def is_better(self, kind: StepKind, site: Hashable) -> bool:
+        """Whether steps that end at this site should be measured instead."""
+        is_allowed = kind is StepKind.CHOSEN_LOOP or not self.settings.loop[0]
+        return is_allowed and kind >= self.kind and site not in self._sites
+
+    def gives_way(self, kind: StepKind, site: Hashable) -> bool:
+        """The same for a site in another thread. Among equal kinds, the current site keeps its turn while it steps."""
+        if kind > self.kind or not self._sites:
+            return True
+        if not self.is_measuring:
+            return main_thread.is_current() or not self._is_settled
+        self._rivals[site] += 1
+        return self._rivals[site] > thresholds.WARM_UP_STEPS
+
+    def begin(self, kind: StepKind, site: Hashable, place: Place | None, thread: int) -> None:
+        """Measure the steps that end at `site`."""
         if not self.is_measuring or self.kind is StepKind.LOOP:
             self._forget()
         self.is_measuring, self.kind, self._place, self._steps, self._ends = True, kind, place, 0, []
+        self._thread, self._is_settled = thread, False
         self._sites.append(site)
         if kind > StepKind.LOOP:
             self._write(MEASURING, b"")
             self._board.join(place)
 
-    def end_step(self, site: Hashable) -> bool:
-        """After it. Whether the program is to end."""
-        if site not in self._sites[-1:]:
-            return False
+    def start_over(self, log: training.AllocationLog | None) -> None:
+        """Another thread has taken over. A site that was being measured may get another turn."""
+        if self.is_measuring:
+            self._sites[-1] = None
+        self.is_measuring, self._ends = False, []
+        self.ledger.start_over(log)
+        self._forget()
+
+    def note_thread(self, thread: int) -> None:
+        """Called for every step at the current site, in whichever thread."""
+        if thread != self._thread:
+            self._limits.add(_SEVERAL_THREADS)
+
+    def end_step(self) -> bool:
+        """Returns whether the program is to end."""
         self._steps += 1
         self._counts.clear()
+        self._rivals.clear()
         self._marks_in_step = 0
         is_final = self.kind > StepKind.BACKWARD and (self.kind is StepKind.CHOSEN_LOOP or not self.idle_optimizers)
         if self.is_measuring:
             self._ends.append(self.ledger.marks[-1])
             if self._steps == thresholds.WARM_UP_STEPS + self.settings.steps:
-                self.save(SETTLED if self.kind > StepKind.LOOP or self._turns_over() else UNSETTLED)
+                self._is_settled = self.kind > StepKind.LOOP or self._turns_over()
+                self.save(SETTLED if self._is_settled else UNSETTLED)
                 self.is_measuring = False
                 self._forget()
         if is_final and not self.is_measuring and self._steps >= self.settings.last_step:
-            self._is_over = True
+            self.is_over = True
             self._write(FINAL, b"")
-        return self._is_over
+        return self.is_over
 
     def at_exit(self) -> None:
         is_ours = self._path.endswith(f"{os.sep}{os.getpid()}")  # and not inherited by a fork
-        if is_ours and (self._is_over or (self._sites and os.getpid() in self._board.interrupted())):
+        if is_ours and (self.is_over or (self._sites and os.getpid() in self._board.interrupted())):
             self._board.exit_as_stopped()
 
     def _turns_over(self) -> bool:
@@ -111,7 +163,7 @@ class PeakRecorder:
         subjects: Sequence[Root] = (),
         user: object = None,
     ) -> None:
-        """At the latest mark."""
+        """Find out who holds each block of memory at the latest mark, in a copy of the process."""
         self._counts[line] += 1
         if line and self._counts[line] > thresholds.CENSUSES_PER_LINE:
             return
@@ -128,9 +180,10 @@ class PeakRecorder:
             self._limits.add(_NO_CENSUS.format("the process could not be copied"))
         self._census_seconds += time.monotonic() - started
 
-    def open_log(self) -> None:
+    def open_log(self) -> training.AllocationLog:
         os.makedirs(folder := f"{self._path}.log", exist_ok=True)  # the supervisor takes files beside it for progress
         self.ledger.log = training.new_log(folder)
+        return self.ledger.log
 
     def read_log(self) -> None:
         (self.ledger.read if self.is_measuring else self.ledger.forget_past)()
@@ -143,8 +196,6 @@ class PeakRecorder:
         if failure and self._censuses:
             earlier = self._censuses[-2][0].time if len(self._censuses) > 1 else 0
             self._censuses[-1][1].time = ledger.failed_at if ledger.failed_at > earlier else ledger.marks[-1].time
-        known = training.LOGGED_FRAMEWORK, training.PLAIN_ARRAYS
-        unlogged = (reader.title for reader in frameworks.loaded() if type(reader) not in known)
         recording = PeakRecording(
             process_name(),
             self.kind,
@@ -154,10 +205,10 @@ class PeakRecorder:
             ledger.marks,
             [found for _, found in self._censuses],
             ledger.node_runs,
-            self.ran,
+            self.ran.copy(),
             ledger.log is not None,
             dict(ledger.highest),
-            [*map(_BETWEEN_LINES.format, unlogged), *sorted(self._limits)],
+            [*self._blind_spots(), *sorted(self._limits)],
             failure,
         )
         self._saved += 1
@@ -165,6 +216,17 @@ class PeakRecorder:
         if not failure:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._path + MEASURING)
+
+    def _blind_spots(self) -> Iterator[str]:
+        for reader in frameworks.loaded():
+            if type(reader) is training.LOGGED_FRAMEWORK:
+                yield from [] if self.ledger.log else [_WITHHELD.format(reader.title)]
+            elif not reader.is_plain:
+                yield _UNLOGGED.format(reader.title)
+        dropped, sighted = self.ledger.dropped, {address for _, found in self._censuses for address in found.sighted}
+        unseen = sum(nbytes for address, nbytes in dropped.items() if address not in sighted)
+        if unseen > thresholds.LEAST_SHARE * sum(dropped.values()):
+            yield _EARLIER_THREAD.format(unseen)
 
     def give_up(self, reason: str) -> None:
         with frameworks.AUTHORS.suppress(OSError):
