@@ -11,6 +11,13 @@ def step():
     kept.append(model(batch()).mean())
 """
 
+# The loop is in generated code, where unleak looks for no steps.
+AWAIT_WINDOW = """
+import time
+from unleak.agent import hooks
+exec(compile("def await_window():\\n while hooks.of_this_thread().get() is None: time.sleep(0.005)", "<wait>", "exec"))
+"""
+
 LEAKY = {
     "a dozen steps": ("for _ in range(12):\n    step()", "for _ in range(12):"),
     "while": ("n = 0\nwhile n < 12:\n    step()\n    n += 1", "while n < 12:"),
@@ -332,11 +339,31 @@ def test_steps_between_windows_are_counted_by_the_graphs_that_they_record(worksp
     assert held / steps == pytest.approx(outcome.finding["bytes_per_step"], rel=0.1)
 
 
-@pytest.mark.parametrize("loader", ["list(map(row, range(150_000)))", "[row(n) for n in range(150_000)]"])
-def test_a_short_loop_after_a_long_loader_is_found_or_owned_up_to(workspace, loader):
-    source = f"def row(n):\n    return {{'id': n, 'text': str(n) * 20}}\ndata = {loader}\n"
-    outcome = workspace.diagnose(STEP + source + "for n in range(16):\n    step()")
-    assert outcome.verdict in ("leak", "inconclusive"), outcome.stderr
+LOADERS = ["list(map(row, range(150_000)))", "[row(n) for n in range(150_000)]"]
+LOADING = """
+from unleak.agent.loop_agent import LoopAgent
+def row(n):
+    return {{'id': n, 'text': str(n) * 20}}
+{before}
+data = {loader}
+{after}
+for n in range(16):
+    step()
+"""
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_short_loop_after_a_long_loader_is_found_once_the_background_thread_has_looked(workspace, loader):
+    source = LOADING.format(before=AWAIT_WINDOW, loader=loader, after="await_window()")
+    outcome = workspace.diagnose(STEP + source)
+    assert outcome.verdict == "leak" and outcome.finding["blame"]["source"].startswith("kept.append"), outcome.stderr
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_short_loop_that_ends_before_the_background_thread_looks_is_owned_up_to(workspace, loader):
+    source = LOADING.format(before="LoopAgent.at_work._look_at = lambda *_: None", loader=loader, after="")
+    outcome = workspace.diagnose(STEP + source)
+    assert outcome.verdict == "inconclusive", outcome.stderr
 
 
 @pytest.mark.parametrize(("stored", "verdict"), [("loss", "leak"), ("loss.item()", "clean")])

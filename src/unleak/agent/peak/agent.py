@@ -62,6 +62,7 @@ class PeakAgent:
     def _on_new_thread(self, frame: FrameType, event: str, argument: Any) -> Any:
         recorder, pid = self._trace_this_thread(), os.getpid()
         self._local.end = _ThreadEnd(lambda: self._on_thread_end(recorder, pid))
+        self._guarded(AllocationRecorder.carry_on)
         if not self._turns.is_on:
             recorder.tracer.close()
         return recorder.tracer.callback(frame, event, argument)
@@ -74,6 +75,8 @@ class PeakAgent:
                 recorder.close()
             except Exception as error:
                 recorder.on_failure(error)
+            with self._turns.lock:
+                self._turns.on_thread_end()
 
     def _guarded(self, handler: Callable[[AllocationRecorder], None]) -> None:
         if recorder := vars(self._local).get("recorder"):
@@ -98,4 +101,5 @@ class PeakAgent:
         if turns.is_on and turns.take_turn(starts_over=False) and turns.measurement.is_measuring:
             turns.measurement.save(UNSETTLED)
         turns.stop()
+        turns.await_stopped_thread()
         self._has_exited = True

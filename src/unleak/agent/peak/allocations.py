@@ -199,6 +199,11 @@ class AllocationRecorder(TraceRecorder[_Notes]):
         with self._turns.lock:
             self._give_up(f"unleak stopped measuring after an error of its own: {describe_failure(error)}")
 
+    def carry_on(self) -> None:
+        """In a new thread: continue the measurement of one that has ended, since each step may have its own."""
+        if self._turns.is_on and self._measurement.is_measuring and not self._turns.recorded:
+            self._turns.take_turn(starts_over=False)
+
     def pause_log(self) -> None:
         if not self._is_in(Phase.BACKWARD):
             self._turns.pause_log()
@@ -237,8 +242,9 @@ class AllocationRecorder(TraceRecorder[_Notes]):
         if turns.recorded == self._thread:
             needs_turn = is_better and turns.is_log_withheld
         elif turns.recorded:
-            is_helper = turns.is_in_training_call and kind <= measurement.kind  # as the threads of a parallel model are
-            if not (needs_turn := is_better and not is_helper and measurement.gives_way(kind, site)):
+            # A thread that runs during the recorded one's call may be a part of that call, as in a parallel model.
+            must_wait = turns.is_changing or (turns.is_busy and kind <= measurement.kind)
+            if not (needs_turn := is_better and not must_wait and measurement.gives_way(kind, site)):
                 return
         else:
             needs_turn = is_better or (turns.is_on and (kind > StepKind.LOOP or measurement.ends_step(site)))
@@ -255,7 +261,7 @@ class AllocationRecorder(TraceRecorder[_Notes]):
             measurement.idle_optimizers.discard(id(subject))
             self._meet(StepKind[phase.name], site, self._stack[-1] if self._stack else None)
         if is_recorded := self._keep_turn():
-            self._turns.is_in_training_call = True
+            self._turns.is_busy = True
         is_measuring = is_recorded and measurement.is_measuring
         if phase is Phase.FORWARD and is_measuring:
             if site or id(subject) not in self._module_names:
@@ -272,7 +278,7 @@ class AllocationRecorder(TraceRecorder[_Notes]):
     def _end_call(self, frame: FrameType, result: object) -> None:
         call = self._calls.pop()
         if is_recorded := self._keep_turn():
-            self._turns.is_in_training_call = bool(self._calls)
+            self._turns.is_busy = bool(self._calls)
         if is_recorded and self._measurement.is_measuring:
             self._mark()
             if call.site:
@@ -289,6 +295,7 @@ class AllocationRecorder(TraceRecorder[_Notes]):
         measurement.note_thread(self.tracer.stretch)
         if self._turns.recorded == self._thread and measurement.end_step():
             self._turns.stop()
+            self._turns.stopped = self._thread
             raise SystemExit(STOPPED_STATUS)  # the tracer calls `close` on its way out
 
     def _is_worth_a_census(self, frame: FrameType) -> bool:

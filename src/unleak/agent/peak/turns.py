@@ -23,7 +23,9 @@ class Turns:
         self.is_on = True
         self.recorded = threading.get_ident()  # the thread whose steps are measured, or 0 once that has ended
         self.holder = 0  # the thread in which the log is running, or 0
-        self.is_in_training_call = False  # the recorded thread is
+        self.is_busy = False  # the recorded thread is inside a call of training
+        self.is_changing = False  # the recorded thread is still waiting for the log
+        self.stopped = 0  # the thread in which the program was stopped, until it has ended
         self.threads = 0  # that are being traced
         self.count_nodes: Callable[[], int] = int
         self._log: training.AllocationLog | None = None
@@ -60,10 +62,11 @@ class Turns:
     def take_turn(self, starts_over: bool) -> bool:
         """Become the recorded thread. False if yet another thread has done so meanwhile."""
         thread = self.recorded = threading.get_ident()
-        self.is_in_training_call = False
+        self.is_busy, self.is_changing = False, True
         is_free = self._released.wait_for(lambda: self.holder in (0, thread), _HANDOVER_SECONDS)
         if self.recorded != thread or not self.is_on:
             return False
+        self.is_changing = False
         if self._log and not self.holder:
             self._log.resume()
             self.holder = thread
@@ -76,5 +79,15 @@ class Turns:
         self.is_on = False
         self.pause_log()
 
+    def on_thread_end(self) -> None:
+        if self.stopped == threading.get_ident():
+            self.stopped = 0
+            self._released.notify_all()
+
+    def await_stopped_thread(self) -> None:
+        """At exit. A daemon thread that is still freeing tensors when the interpreter ends would abort the process."""
+        self._released.wait_for(lambda: self.stopped in (0, threading.get_ident()), _HANDOVER_SECONDS)
+
     def in_forked_child(self) -> None:
-        self.is_on, self._log, self.lock = False, None, threading.RLock()
+        self.is_on, self._log, self.stopped, self.lock = False, None, 0, threading.RLock()
+        self._released = threading.Condition(self.lock)
