@@ -6,7 +6,7 @@ from conftest import TORCH
 PER_STEP = 128 * (64 + 256) * 4
 
 STEP = """
-kept = []
+kept, one = [], torch.ones(64)
 def step():
     kept.append(model(batch()).mean())
 """
@@ -69,11 +69,11 @@ LEAKY = {
     ),
     "a late start": ("for n in range(60):\n    step() if n >= 40 else model(batch())", "for n in range(60):"),
     "a start long after the first window": (
-        "for n in range(12_000):\n    step() if n >= 11_000 else model(batch())",
+        "for n in range(12_000):\n    step() if n >= 11_000 else model(one)",
         "for n in range(12_000):",
     ),
     "a late start in a worker thread": (
-        "import threading\ndef work():\n    for n in range(12_000):\n        step() if n >= 11_000 else model(batch())\n"
+        "import threading\ndef work():\n    for n in range(12_000):\n        step() if n >= 11_000 else model(one)\n"
         "threading.Thread(target=work).start()",
         "for n in range(12_000):",
     ),
@@ -247,7 +247,7 @@ def test_a_leak_around_a_long_inner_loop(workspace, stored):
             with torch.no_grad():
                 for token in range(25):
                     model(batch())
-                    time.sleep(0.02 + 0 * sum(map(lambda x: x, range(3000))))
+                    time.sleep(0.011 + 0 * sum(map(lambda x: x, range(3000))))
             score = model(torch.randn(random.choice([200, 2000]), 64)).mean()
             results.append(("text", {stored}))
         """
@@ -281,7 +281,7 @@ def test_a_ring_buffer_of_graphs_blames_the_store_and_knows_that_backward_began(
 
 def test_a_later_window_does_not_spoil_an_explanation(workspace):
     outcome = workspace.diagnose(
-        "total = 0\nfor n in range(6000):\n    loss = model(batch()).mean()\n    loss.backward()\n    total += loss"
+        "total, x = 0, torch.ones(64)\nfor n in range(6000):\n    loss = model(x).mean()\n    loss.backward()\n    total += loss"
     )
     assert outcome.finding["fix"] == "Add `loss.item()`.", outcome.stderr
 
@@ -339,11 +339,12 @@ def test_steps_between_windows_are_counted_by_the_graphs_that_they_record(worksp
     assert held / steps == pytest.approx(outcome.finding["bytes_per_step"], rel=0.1)
 
 
-LOADERS = ["list(map(row, range(150_000)))", "[row(n) for n in range(150_000)]"]
+# The rows are too large for an idle loop, and too many to be counted, so the tracer is closed when the loader ends.
+LOADERS = ["list(map(row, range(50_000)))", "[row(n) for n in range(50_000)]"]
 LOADING = """
 from unleak.agent.loop_agent import LoopAgent
 def row(n):
-    return {{'id': n, 'text': str(n) * 20}}
+    return {{'id': n, 'text': str(n).ljust(1_000)}}
 {before}
 data = {loader}
 {after}

@@ -1,6 +1,7 @@
 """`unleak peak` finds its steps wherever `unleak run` does, since both have the same tracer."""
 
 import pytest
+from conftest import Workspace
 from support.peaks import MIB, found, measure
 
 TRAIN = """
@@ -31,8 +32,6 @@ IN_A_THREAD = {
 
 @pytest.fixture(scope="module")
 def in_the_main_thread(tmp_path_factory):
-    from conftest import Workspace
-
     return measure(Workspace(tmp_path_factory.mktemp("main")), TRAIN + "train()").report
 
 
@@ -70,6 +69,7 @@ for n in range(50):
     assert outcome.report["limits"] == []
 
 
+@pytest.mark.cold
 def test_a_daemon_that_is_measured_when_the_program_ends_does_not_crash_it(workspace):
     source = """
 has_stepped = threading.Event()

@@ -62,6 +62,7 @@ def test_failures_look_the_same(workspace, source):
     assert watched.status == plain.status != 0
 
 
+@pytest.mark.cold
 def test_random_streams_results_and_lifetimes(workspace):
     source = """
         import random, weakref, numpy as np

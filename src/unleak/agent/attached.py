@@ -1,7 +1,7 @@
-"""The agent that `unleak attach` brings into a running program. It leaves when its line to the supervisor ends.
+"""The agent that `unleak attach` brings into a running program. It leaves when the supervisor disconnects.
 
-On that line it says that it has started, with an empty line or else the reason why not. The supervisor's one byte
-then ends the watching, which another empty line confirms.
+On that connection it sends an empty line once it has started, or else the reason why it cannot. One byte from the
+supervisor then ends the watching, and another empty line confirms that.
 """
 
 import _thread
@@ -38,6 +38,23 @@ _descriptors: dict[int, os.stat_result] = {}  # the program may close one, and r
 _turn = [_thread.allocate_lock()]
 
 
+class _BusyTimer:
+    """How long a thread has run or waited for a core, which does not depend on the machine's load."""
+
+    def __init__(self, thread: int, native_id: int) -> None:
+        self._clock, self._path = time.pthread_getcpuclockid(thread), f"/proc/self/task/{native_id}/schedstat"
+        self._first = self._total()
+
+    def seconds(self) -> float:
+        return self._total() - self._first
+
+    def _total(self) -> float:
+        waited = 0.0  # where the kernel does not say
+        with frameworks.AUTHORS.suppress(OSError, IndexError, ValueError), open(self._path, "rb") as file:
+            waited = int(file.read().split()[1]) / 1e9
+        return time.clock_gettime(self._clock) + waited
+
+
 class AttachedAgent(LoopAgent):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, sibling=False)
@@ -46,8 +63,8 @@ class AttachedAgent(LoopAgent):
         self._has_stopped = False
         self._collects_first = settings.collects_first
         self._started = time.monotonic()
-        self._clocks: dict[int, tuple[int, float]] = {}  # for each thread: its processor clock, and the first reading
-        self._note_clock(threading.main_thread().ident or 0)
+        main = threading.main_thread()
+        self._timers = {main.ident: _BusyTimer(main.ident or 0, main.native_id or 0)}  # by thread
 
     def enter(self) -> None:
         atexit.register(self._at_exit)
@@ -56,7 +73,7 @@ class AttachedAgent(LoopAgent):
             self._watch()
 
     def after_first_collection(self) -> None:
-        """Had it been seen, the fall would make a leak look like a sawtooth."""
+        """Watch only now, since the memory that it freed would make a leak look like a sawtooth."""
         if self._collects_first:
             self._collects_first = False
             self.windows.forget_peaks()
@@ -73,7 +90,7 @@ class AttachedAgent(LoopAgent):
                 self.connection.gave_up(OTHER_TRACER)
 
     def stop_watching(self) -> None:
-        """The snapshots that wait can still be judged."""
+        """Remove the tracers. The snapshots that are waiting can still be judged."""
         if self._has_stopped:
             return
         self._has_stopped = True
@@ -103,23 +120,18 @@ class AttachedAgent(LoopAgent):
     def _greet(self, top: FrameType) -> None:
         if not any(_module(frame).startswith("unleak.agent.") for frame in frames.stack(top)):
             with self.guarded():
-                self._note_clock(_thread.get_ident())
+                self._timers[_thread.get_ident()] = _BusyTimer(_thread.get_ident(), _thread.get_native_id())
                 self._trace_this_thread(top)
 
-    def _note_clock(self, thread: int) -> None:
-        clock = time.pthread_getcpuclockid(thread)
-        self._clocks[thread] = clock, time.clock_gettime(clock)
-
     def _has_long_step(self) -> bool:
-        """Whether a thread was busy for the program with too few steps to judge. Another's loop may only poll."""
+        """Whether some thread was busy in the user's code, but ended too few steps to be judged."""
         nests = {recorder.hook.thread: recorder.root.nest for recorder in self._recorders if recorder.root}
         for thread, top in {} if self._marked else frames.other_tops().items():
             loops = list(nests[thread].loops.values()) if thread in nests else []
             if any(loop.iterations >= FEWEST_STEPS or loop.snapshots >= BURST_SNAPSHOTS for loop in loops):
                 continue
             with contextlib.suppress(KeyError, OSError):  # it is new, or has ended
-                clock, first = self._clocks[thread]
-                is_busy = time.clock_gettime(clock) - first > BUSY_SHARE * (time.monotonic() - self._started)
+                is_busy = self._timers[thread].seconds() > BUSY_SHARE * (time.monotonic() - self._started)
                 if is_busy and any(self.codes.of(frame).author is Author.USER for frame in frames.stack(top)):
                     return True
         return False
@@ -182,7 +194,7 @@ def _is_own(descriptor: int) -> bool:
 
 
 def _close_descriptors() -> None:
-    """The line goes last, since its end tells that all is gone."""
+    """The connection goes last, since its end tells the supervisor that the agent has left."""
     for descriptor in reversed(list(_descriptors)):
         is_own = _is_own(descriptor)
         del _descriptors[descriptor]

@@ -1,4 +1,4 @@
-"""The time as the agent's decisions read it: the module `time`, or a recording."""
+"""The source of time for the agent's decisions: the module `time`, or a stand-in that a test replays."""
 
 from typing import Protocol
 

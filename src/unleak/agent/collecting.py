@@ -60,7 +60,7 @@ class CollectPolicy:
 
 
 def collect_for_good() -> None:
-    """For a thread of its own, in a program whose steps are no longer followed."""
+    """Keep collecting after `unleak attach` has left. Run it in a thread of its own."""
     if (pid := os.getpid()) in _collecting_in:
         return
     _collecting_in.add(pid)

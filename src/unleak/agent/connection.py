@@ -15,8 +15,8 @@ from unleak.process.meters import Meters
 from unleak.protocol import Counted, Crowded, Judged, Request, Status
 
 _COARSE = (
-    "This allocator does not tell how much it has handed out, so only resident memory was metered. "
-    "Native growth of under 250 kB a step, or 32 MB in all, was not seen."
+    "The program's allocator does not report how much memory is allocated, so unleak measured only resident memory. "
+    "A leak in compiled code goes unnoticed if it is under 250 kB per step, or under 32 MB in all."
 )
 
 
@@ -70,11 +70,11 @@ class Connection:
         self.gave_up(f"unleak stopped watching after an error of its own: {describe_failure(error)}")
 
     def ended_by(self, error: BaseException) -> None:
-        """The frames of its traceback still hold what they held when memory ran out."""
+        """If memory ran out, report what held it. The frames of the traceback still have their variables."""
         try:
             self.update(largest_holders=questions.holders_at_exhaustion(error))
         except Exception as failure:
-            self.limit(f"The largest holders could not be listed: {describe_failure(failure)}")
+            self.limit(f"unleak could not list what held the most memory: {describe_failure(failure)}")
 
     def send(self, message: object) -> None:
         try:

@@ -32,8 +32,8 @@ from unleak.snapshot.explain import Evidence
 from unleak.thresholds import pacing
 
 OTHER_TRACER = (
-    "A debugger or a coverage tool traces the program, so unleak could not follow its steps meanwhile. "
-    "On Python 3.12 and later it can."
+    "A debugger or a coverage tool was tracing the program, so unleak could not follow its steps. "
+    "Run the program without that tool, or on Python 3.12 or later, where both can work at once."
 )
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25  # between two looks, each of which takes the GIL from the program
 _PAUSE_WHILE_LOADING = 0.002
@@ -111,7 +111,7 @@ class LoopAgent(Agent):
         if self._collecting and self._collecting.between_steps():
             self.connection.update(collected=self._collecting.collected)
             for reason in self._collecting.left:
-                self.connection.limit(f"--collect left some cycles alone: {reason}.")
+                self.connection.limit(f"--collect could not free some reference cycles: {reason}.")
 
     def closed_while_loading(self) -> None:
         if self.is_running and not (self._marked or self.is_child):

@@ -180,7 +180,7 @@ class Pacer:
         if loop.snapshots and _is_light(loop):
             return step * pacing.LIGHT_BACKOFF
         if self._is_waiting(loop):
-            return dense if schedule.trial_readings > 0 else step + max(schedule.gap, int(step * pacing.REST_SHARE))
+            return dense if schedule.trial_readings > 0 else step + max(schedule.gap, int(step * pacing.WAITING_SHARE))
         sparse = next((later for later in pacing.LATER_STEPS if later >= dense), step * pacing.BACKOFF)
         # An outer loop with snapshots decides, and many within one of its steps would look like a plateau.
         if self._thread.is_undecided() and not any(outer.snapshots for outer in loop.outer_loops()):

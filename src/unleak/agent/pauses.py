@@ -1,4 +1,4 @@
-"""Keeps the time for which an attached agent stops a job under a limit, and spends it where it tells most."""
+"""Limits how long `unleak attach` may pause a job in all, and saves that time for the snapshots that matter."""
 
 from collections.abc import Callable
 
@@ -6,8 +6,8 @@ from unleak.process.meters import Meters
 from unleak.thresholds import attach as thresholds
 from unleak.thresholds.pacing import LEAST_GROWTH
 
-_SPENT = "Snapshots ended early, since more would have stopped the job for over a second in all."
-_NO_ROOM = "There was too little free memory for a copy of the job, so some snapshots were left out."
+_SPENT = "unleak stopped taking snapshots, since more would have paused the job for over a second in all."
+_NO_ROOM = "unleak skipped some snapshots, since there was too little free memory for a forked copy of the job."
 
 
 class PauseLimit:

@@ -38,7 +38,9 @@ def ask(question: Callable[[Snapshot], T], subjects: Sequence[Root] = (), with_g
         return copies.compute_with_retries(answer)
     except copies.LostCopy as error:
         if not (isinstance(error, copies.NoCopy) or is_alone()):  # what stopped the copies would stop the program
-            raise RuntimeError(f"{copies.LOST}, as another thread was in the middle of a change. Try again") from None
+            raise RuntimeError(
+                f"{copies.LOST}, because another thread was changing its memory at the fork. Try again"
+            ) from None
     if backward_is_running():
         raise RuntimeError("the process cannot be forked, and another thread is running backward. Try again")
     with passive.collector_off():

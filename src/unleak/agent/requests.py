@@ -13,12 +13,13 @@ from unleak.protocol import Fulfilled, Request
 
 
 def fulfil(agent: Agent, request: Request) -> None:
-    # Counted first, or a snapshot could take the fall for the end of the leak.
+    # Counted first, or a snapshot could mistake the freed memory for the end of the leak.
     agent.asked_collections += request is Request.KEEP_COLLECTING
     try:
         result = _list_holders(agent) if request is Request.LIST_HOLDERS else _collect(request)
     except Exception as error:
-        subject = "The largest holders could not be listed" if request is Request.LIST_HOLDERS else "--collect failed"
+        is_listing = request is Request.LIST_HOLDERS
+        subject = "unleak could not list what holds the most memory" if is_listing else "--collect failed"
         result = Fulfilled(limits=(f"{subject}: {describe_failure(error)}.",))
     if agent.is_running:
         if request is Request.COLLECT:
@@ -35,5 +36,5 @@ def _collect(request: Request) -> Fulfilled:
     result = collect()
     if request is Request.KEEP_COLLECTING:
         _thread.start_new_thread(collect_for_good, ())
-    limits = tuple(f"--collect left some cycles alone: {reason}." for reason in result.left)
+    limits = tuple(f"--collect could not free some reference cycles: {reason}." for reason in result.left)
     return Fulfilled(collected=Collected(1, result.cycles, result.bytes), limits=limits)

@@ -56,7 +56,7 @@ class Snapshots:
         return bool(self._waiting)
 
     def outlive_process(self) -> None:
-        """A sibling does anyway. The others then end with the supervisor, on whose stream they wait."""
+        """Let the copies outlive the program, as those forked as its siblings do. They end with the supervisor."""
         self._outlives_parent = not self._sibling
 
     def crowded(self, for_good: bool) -> None:
@@ -72,7 +72,7 @@ class Snapshots:
             self.discard_oldest()
 
     def take(self, evidence: Evidence, marker: Marker) -> bool:
-        """Whether a snapshot was taken. None is while too many wait, since each holds on to memory."""
+        """Whether a snapshot was taken. It is skipped while too many wait, since each holds on to memory."""
         moment = evidence.moment
         is_unique = moment.closing or any(loop.parent == moment.pacer for loop in moment.loops.values())
         if moment.work and moment.loops[moment.pacer].iterations <= BURST_STEPS:  # the verdict rests on these
@@ -80,7 +80,7 @@ class Snapshots:
         return self._take(moment.nest, is_unique, lambda stream, frames: serve(stream, evidence, marker, frames))
 
     def take_at_backward(self, frame: FrameType) -> bool:
-        """One that tells only which graphs the call in `frame` is about to use."""
+        """Take a snapshot that tells only which graphs the call in `frame` is about to use."""
         return self._take(None, True, lambda stream, _: serve_backward(stream, frame))
 
     def _take(self, nest: int | None, is_unique: bool, work: _Work) -> bool:
@@ -126,7 +126,7 @@ class Snapshots:
         return True
 
     def _wait(self) -> None:
-        """While this thread rewrites nothing, the copies share its pages."""
+        """Wait for the copies to be judged. They need no memory of their own while this thread writes to none."""
         if self.pause_limit:
             self._is_crowded = self._is_crowded and bool(self._waiting)
             return
@@ -139,5 +139,5 @@ class Snapshots:
     def _fork(self) -> fork.Copy | None:
         copy = fork.fork(self._sibling)
         if copy is None:
-            self._limit("The process could not be forked, so it was paused for each snapshot.")
+            self._limit("The program could not be forked, so unleak paused it while taking each snapshot.")
         return copy

@@ -15,7 +15,7 @@ from unleak.heap.roots import Root
 from unleak.heap.young import Marker
 from unleak.snapshot.explain import Evidence
 
-_OTHER_TRACER = "A debugger or a coverage tool traces the program, so unleak could not see which lines ran."
+_OTHER_TRACER = "A debugger or a coverage tool was tracing the program, so unleak cannot name the line that leaks."
 
 
 class StepAgent(Agent):
@@ -30,8 +30,10 @@ class StepAgent(Agent):
         self._recorder.tracer.open(None)
 
     def begin_step(self, top: FrameType | None) -> None:
-        """`top` is the frame in which the step runs. Without it the step is a call, which has no need of any
-        other tracer: the warm-up has run the same lines."""
+        """`top` is the frame in which the step runs, or None if the step is a call.
+
+        A call is traced even under a coverage tool, which has seen the same lines run in the warm-up.
+        """
         if self.is_running and self._recorder.tracer.is_open and threading.get_ident() == self._hook.thread:
             with self.guarded():
                 self._trace(top)

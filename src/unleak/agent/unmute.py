@@ -1,4 +1,4 @@
-"""Turns tracing back on when a frame dies, which only its `f_trace` gets to see."""
+"""Turns tracing back on when a skipped call ends. No event says so, but the frame's `f_trace` dies with it."""
 
 import sys
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Unmute:
-    """A debugger's function goes on working."""
+    """Takes the place of a frame's `f_trace`, and passes events on to a debugger's function if that was there."""
 
     __slots__ = ("_call_site", "_code_id", "_frame_id", "_on_death", "debuggers")
 

@@ -35,6 +35,7 @@ IDLE_RATE = 400  # bytes per step: a small list that fills. It is well below the
 
 # In a child process, a loop that uses no framework gets snapshots only once its memory grows.
 TRIAL_READINGS = 6  # that are made whatever the counting costs: enough to estimate growth
+WAITING_SHARE = 1 / 4  # of the steps so far, between two later estimates
 WAITING_NOISE = 8_000  # bytes, by which queues and unleak's own notes move the memory in use
 LATE_BURST_GAP = 2  # so that its snapshots still fit into a dozen steps
 
@@ -45,7 +46,7 @@ BACKWARD_CHECKS = 2  # of those that record a graph themselves, and again of tho
 FOLLOWED_THREADS = 200  # new threads that are traced beyond the budget once memory has grown, since each may be a step
 LEAST_GROWTH = 256_000  # of the allocated bytes, beyond their peak. Less is the allocator's own doing
 LEAST_RESIDENT_GROWTH = 16_000_000  # resident memory drifts by this much
-REST_SHARE, LONGEST_REST = 1 / 3, 60.0  # between two checks for growth: a share of the run so far, or seconds
+REST_SHARE, LONGEST_REST = 1 / 3, 60.0  # between windows: a share of the run so far, or seconds. They never end
 # Growth seems to have stopped after this long without a rise: seconds, a share of the time since the first window,
 # and a multiple of how long it had been level at the last window, which may have been too brief to settle it.
 LEVEL_SECONDS, LEVEL_SHARE, LEVEL_BACKOFF = 0.15, 0.1, 8

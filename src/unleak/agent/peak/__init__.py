@@ -1,1 +1,1 @@
-"""The agent of `unleak peak`: it traces a few steps line by line, and then ends the program."""
+"""The agent of `unleak peak`: it records a few steps line by line, and then ends the program."""

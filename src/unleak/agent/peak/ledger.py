@@ -1,4 +1,4 @@
-"""Folds the allocator's events into blocks, and gives the marks their places among them."""
+"""Pairs each allocation in the log with its release, and finds where each mark lies among them."""
 
 from collections import Counter, deque
 
