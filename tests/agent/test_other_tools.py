@@ -12,7 +12,7 @@ print(len(data))
 """
 TOOLS = {
     "coverage": (["-m", "coverage", "run"], ""),
-    "pdb": (["-m", "pdb", "-c", "break 5", "-c", "continue"], "continue\n" * 30 + "quit\n"),
+    "pdb": (["-m", "pdb", "-c", "break 4", "-c", "continue"], "continue\n" * 30 + "quit\n"),
     # Without a client it traces all the same. The port is whichever is free on this machine.
     "debugpy": (["-m", "debugpy", "--listen", "127.0.0.1:0"], ""),
 }
