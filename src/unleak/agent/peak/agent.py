@@ -73,10 +73,10 @@ class PeakAgent:
         if not self._has_exited and os.getpid() == pid:
             try:
                 recorder.close()
+                with self._turns.lock:
+                    self._turns.on_thread_end()
             except Exception as error:
                 recorder.on_failure(error)
-            with self._turns.lock:
-                self._turns.on_thread_end()
 
     def _guarded(self, handler: Callable[[AllocationRecorder], None]) -> None:
         if recorder := vars(self._local).get("recorder"):

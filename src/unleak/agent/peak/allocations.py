@@ -188,7 +188,7 @@ class AllocationRecorder(TraceRecorder[_Notes]):
     def close(self) -> None:
         self.tracer.close()
         with self._turns.lock:
-            self._turns.pause_log()
+            self.pause_log()
             if was_recorded := self._turns.recorded == self._thread:
                 self._turns.recorded = 0
         if was_recorded and self._measurement.is_over and not main_thread.is_current():

@@ -80,6 +80,7 @@ class Turns:
         self.pause_log()
 
     def on_thread_end(self) -> None:
+        self.pause_log()
         if self.stopped == threading.get_ident():
             self.stopped = 0
             self._released.notify_all()
