@@ -1,6 +1,4 @@
 import gc
-import subprocess
-import sys
 import warnings
 import weakref
 
@@ -500,7 +498,8 @@ def test_compiled_step_with_a_graph_break_and_backward_inside(base, transformabl
 
 
 WITHOUT_THE_PRIVATE_API = """\
-import torch
+import torch, warnings
+warnings.simplefilter("always")
 del torch._C._autograd._get_current_graph_task_keep_graph
 from unleak.autograd import Function
 
@@ -523,9 +522,7 @@ for _ in range(2):
 """
 
 
-def test_without_the_private_api_it_is_plain_and_warns_once():
-    result = subprocess.run(
-        [sys.executable, "-W", "always", "-c", WITHOUT_THE_PRIVATE_API], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stderr.count("releases nothing") == 1
+def test_without_the_private_api_it_is_plain_and_warns_once(workspace):
+    outcome = workspace.python("-c", WITHOUT_THE_PRIVATE_API)
+    assert outcome.status == 0, outcome.stderr
+    assert outcome.stderr.count("releases nothing") == 1

@@ -1,7 +1,6 @@
 """Who owns memory that crosses the bridge, and what becomes of a write to it."""
 
 import itertools
-import time
 
 import drjit as dr
 import jax
@@ -10,7 +9,20 @@ import numpy as np
 import pytest
 import torch
 import warp as wp
-from support.arrays import BRIDGE_MARKS, FRAMEWORKS, SEED, X, Y, array, directions, double, numpy, product, pullback
+from support.arrays import (
+    BRIDGE_MARKS,
+    FRAMEWORKS,
+    SEED,
+    X,
+    Y,
+    array,
+    directions,
+    double,
+    numpy,
+    product,
+    pullback,
+    settle,
+)
 
 import unleak
 from unleak.bridge.warp_endpoint import differs_by_kernel
@@ -18,12 +30,6 @@ from unleak.bridge.warp_endpoint import differs_by_kernel
 pytestmark = BRIDGE_MARKS
 LARGE = 50_000
 sizes = pytest.mark.parametrize("size", [3, LARGE])
-
-
-def settle():
-    """Dr.Jit lets go of imported memory in another thread."""
-    dr.sync_thread()
-    time.sleep(0.02)
 
 
 @sizes

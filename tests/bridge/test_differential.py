@@ -1,6 +1,7 @@
 """Random small programs across every pair of frameworks, against the caller's own result and finite differences.
 
-`UNLEAK_TEST_PROGRAMS=2000 pytest tests/bridge/test_differential.py` searches further than CI does.
+By default, each direction runs the few programs that have all the traits of 25 random ones between them.
+`UNLEAK_TEST_PROGRAMS=2000 pytest tests/bridge/test_differential.py` runs that many instead.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from torch.autograd import forward_ad
 import unleak
 
 pytestmark = BRIDGE_MARKS
-PROGRAMS = int(os.environ.get("UNLEAK_TEST_PROGRAMS", "25"))
+PROGRAMS = int(os.environ.get("UNLEAK_TEST_PROGRAMS", "0"))
 WRITES_IN_PLACE = {"torch", "warp"}
 REAL = {"add": lambda m, a, b: a + b, "multiply": lambda m, a, b: a * b, "sine": lambda m, a, b: m.sin(a)}
 COMPLEX = {
@@ -89,6 +90,23 @@ class Program:
             [last, *(rng.randint(0, last) for _ in range(rng.randint(0, 2)))],
             rng.random() < 0.5,
         )
+
+    def traits(self):
+        """What may send it down another path of the bridge."""
+        is_edit_tracked = None if self.edited is None else self.tracked[self.arguments[self.edited]]
+        return {
+            self.dtype,
+            self.shape,
+            *self.views,
+            *(operation for operation, _, _ in self.operations),
+            ("edit", is_edit_tracked),
+            ("edit of a large array", self.edited is not None and self.shape[0] > 2),
+            ("all tracked", all(self.tracked)),
+            ("repeated argument", len(set(self.arguments)) < len(self.arguments)),
+            ("repeated result", len(set(self.results)) < len(self.results)),
+            ("returned argument", min(self.results) < len(self.arguments)),
+            ("jitted", self.jitted),
+        }
 
     def function(self, framework, in_place):
         def run(*values):
@@ -288,10 +306,21 @@ def naming(program):
         raise
 
 
+def covering(programs):
+    """A few of the programs, by seed, that have every trait of them all."""
+    missing, chosen = set().union(*(program.traits() for program in programs.values())), {}
+    while missing:
+        seed = max(programs, key=lambda seed: len(programs[seed].traits() & missing))
+        chosen[seed] = programs[seed]
+        missing -= programs[seed].traits()
+    return chosen
+
+
 @directions
 @pytest.mark.timeout(240 + 2 * PROGRAMS)
 def test_random_programs(source, target):
-    for seed in range(PROGRAMS):
-        program = Program.draw(random.Random(f"{source} {target} {seed}"), source, target)
+    seeds = range(PROGRAMS or 25)
+    programs = {seed: Program.draw(random.Random(f"{source} {target} {seed}"), source, target) for seed in seeds}
+    for seed, program in (programs if PROGRAMS else covering(programs)).items():
         with naming(program):
             check(source, target, program, seed)

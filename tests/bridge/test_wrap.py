@@ -21,6 +21,7 @@ from support.arrays import (
     numpy,
     product,
     pullback,
+    settle,
     warp_product,
 )
 from torch.autograd import forward_ad
@@ -29,6 +30,7 @@ import unleak
 from unleak.process.meters import Meters
 
 pytestmark = BRIDGE_MARKS
+STRETCHES, CALLS = 12, 20
 
 
 @directions
@@ -227,19 +229,23 @@ def test_an_exception_in_backward_leaves_nothing_behind(source, no_collector):
         pullback(source, unleak.wrap(source, "torch")(function), X)[1](SEED)
     assert ZeroDivisionError in (caught.type, type(caught.value.__cause__))
     del caught
-    gc.collect()
+    gc.collect(0)  # with the collector off, all that the test made is still young
     assert hidden[0]() is None
 
 
-def growth_per_call(call, calls):
-    """With the results kept. The median of five stretches, since caches fill and empty now and then."""
-    kept, meters, levels = [call() for _ in range(30)], Meters(), []
-    for stretch in range(6):
-        kept += [call() for _ in range(calls // 5 if stretch else 0)]
-        dr.sync_thread()  # Dr.Jit's workers hold their inputs until they get to them
+def growth_per_call(call):
+    """With the results kept. A leak shows in every stretch of calls and a table that doubles in one, hence the median."""
+    kept, meters, levels = [], Meters(), []
+    for _ in range(STRETCHES):
+        kept += [call() for _ in range(CALLS)]
+        settle()
         dr.flush_malloc_cache()
         levels.append(meters.allocated() + 64 * sys.getallocatedblocks())  # Python's small objects go by the block
-    return np.median(np.diff(levels)) / (calls // 5)
+    return np.median(np.diff(levels)) / CALLS
+
+
+def test_the_measure_of_growth_notices_a_small_leak(no_collector):
+    assert growth_per_call(lambda: torch.ones(200)) > 1000 > growth_per_call(lambda: torch.ones(200).sum().item())
 
 
 @directions
@@ -264,9 +270,5 @@ def test_nothing_but_the_result_stays(source, target, mode, no_collector):
             return x + x
         return array(source, values + 1, tracked=mode == "after backward" and source == "warp")
 
-    def excess():
-        plain = 0 if mode == "dropped" else growth_per_call(plain_result, 300)
-        return growth_per_call(call, 1000) - plain
-
-    # A leak shows in every measurement. A framework's table that doubles, or its cleanup thread that lags, does not.
-    assert any(excess() < 1000 for _ in range(3))
+    plain = 0 if mode == "dropped" else growth_per_call(plain_result)
+    assert growth_per_call(call) - plain < 1000

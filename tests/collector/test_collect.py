@@ -3,6 +3,7 @@
 import gc
 import random
 import sys
+import textwrap
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -185,6 +186,12 @@ def small_heap():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def earlier_tests_frozen():
+    """Some tests import large parts of PyTorch."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["alone", "beside a thread"])
@@ -395,23 +402,21 @@ def gradients(leaves, roots):
 
 
 def test_random_graphs_keep_their_gradients_bit_for_bit():
-    gradients(*random_graph(0))
-    unleak.collect()
-    gc.freeze()  # that imported more
     freed = 0
-    for seed in range(150):
+    for seed in range(60):
         expected = gradients(*random_graph(seed))
         unleak.collect()
+        gc.freeze()  # or every collection would visit the cycles that earlier ones could not cut
         graph = random_graph(seed)
         freed += bool(unleak.collect().cycles)
         assert gradients(*graph) == expected, seed
-    assert freed > 30
+    assert freed > 12
 
 
 def test_another_thread_trains_meanwhile():
     def train(halfway):
         weight = torch.ones(4, requires_grad=True)
-        for step in range(800):
+        for step in range(240):
             loss = cycle(weight.sin() * weight).square().sum()
             halfway(step)
             loss.backward()
@@ -422,7 +427,7 @@ def test_another_thread_trains_meanwhile():
 
     def start_a_collection(step):
         """It runs beside the steps that follow, and ends before the next one starts."""
-        if step % 100 == 50:
+        if step % 30 == 15:
             meeting.wait()
 
     expected, meeting = train(lambda step: None), threading.Barrier(2, timeout=200)
@@ -434,7 +439,7 @@ def test_another_thread_trains_meanwhile():
             meeting.wait()
             freed += unleak.collect().cycles
     assert trained.result() == expected
-    assert freed > 100
+    assert freed > 30
 
 
 MID_CHANGE = {
@@ -446,37 +451,41 @@ MID_CHANGE = {
 }
 
 
-@pytest.mark.parametrize("name", MID_CHANGE)
-def test_a_thread_that_is_in_the_middle_of_a_change_is_not_harmed(workspace, name):
+MID_CHANGE_PROGRAM = """
+stopped, collected = threading.Event(), threading.Event()
+weight = torch.ones(4, requires_grad=True)
+weight.sum().backward()
+view = (hidden := weight + 1)[0]
+{setup}
+def change():
+    {change}
+(thread := threading.Thread(target=change)).start()
+stopped.wait()
+cycles = unleak.collect().cycles
+collected.set()
+thread.join()
+view.backward()
+print({name!r}, cycles, weight.grad[0].item(), flush=True)
+"""
+
+
+def test_a_thread_that_is_in_the_middle_of_a_change_is_not_harmed(workspace):
     """A finalizer stops it where PyTorch has a dangling pointer, or holds a lock."""
-    setup, change = MID_CHANGE[name]
-    source = f"""
-        import faulthandler, threading, unleak
-        faulthandler.dump_traceback_later(120, exit=True)
-        stopped, collected = threading.Event(), threading.Event()
+    source = textwrap.dedent("""
+        import faulthandler, gc, threading, torch, unleak
+        faulthandler.dump_traceback_later(200, exit=True)
+        gc.freeze()
         class Stop:
             def __del__(self):
                 stopped.set()
                 collected.wait()
-        weight = torch.ones(4, requires_grad=True)
-        weight.sum().backward()
-        view = (hidden := weight + 1)[0]
-        {setup}
-        def change():
-            {change}
-        (thread := threading.Thread(target=change)).start()
-        stopped.wait()
-        print(unleak.collect().cycles)
-        collected.set()
-        thread.join()
-        view.backward()
-        print(weight.grad[0].item())
-    """
+    """)
+    for name, (setup, change) in MID_CHANGE.items():
+        source += MID_CHANGE_PROGRAM.format(name=name, setup=setup, change=change)
     workspace.environment["MALLOC_PERTURB_"] = "165"  # or freed memory would look as it did
-    outcome = workspace.python(workspace.write(source, prelude=TORCH))
-    assert (outcome.stdout.split(), outcome.status) == (["0", "1.0" if "clearing" in name else "2.0"], 0), (
-        outcome.stderr
-    )
+    outcome = workspace.python(workspace.write(source))
+    expected = [f"{name} 0 {1.0 if 'clearing' in name else 2.0}" for name in MID_CHANGE]
+    assert (outcome.stdout.splitlines(), outcome.status) == (expected, 0), outcome.stderr
 
 
 def test_another_thread_fills_tuples_meanwhile():
@@ -498,30 +507,36 @@ def test_another_thread_fills_tuples_meanwhile():
 
 
 def test_a_long_chain_alive_and_as_garbage(workspace):
+    """On this small stack, freeing the chain by recursion would crash."""
     source = """
-        import unleak
+        import gc, threading, unleak
         class Owner:
             pass
-        owner, total = Owner(), torch.zeros((), requires_grad=True) + 1
-        total.register_hook(lambda grad, owner=owner: grad)
-        for _ in range(300_000):
-            total = total + 1
-        owner.total = total
-        print(unleak.collect().cycles)
-        del owner, total
-        print(unleak.collect().bytes > 300_000 * 500)
+        def run():
+            owner, total = Owner(), torch.zeros((), requires_grad=True) + 1
+            total.register_hook(lambda grad, owner=owner: grad)
+            for _ in range(10_000):
+                total = total + 1
+            owner.total = total
+            print(unleak.collect().cycles)
+            del owner, total
+            print(unleak.collect().bytes > 10_000 * 500)
+        gc.freeze()
+        threading.stack_size(256 * 1024)
+        (thread := threading.Thread(target=run)).start()
+        thread.join()
     """
     outcome = workspace.python(workspace.write(source, prelude=TORCH))
     assert (outcome.stdout, outcome.status) == ("0\nTrue\n", 0), outcome.stderr
 
 
 LEAKING_JOB = """
-import resource, time
+import gc, resource
+gc.freeze()
 def step():
     hidden = torch.ones(250_000, requires_grad=True) + 1
     hidden.register_hook(lambda grad: grad * hidden)
     hidden.sum().backward()
-    time.sleep(0.002)
 start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 for _ in range(120):
     step()

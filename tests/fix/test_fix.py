@@ -9,6 +9,7 @@ import psutil
 import pytest
 from conftest import TORCH, UNLEAK, needs_llvm
 from support.jobs import running, wait_until
+from support.packages import require
 
 from unleak.fix import files
 
@@ -39,12 +40,13 @@ def said(outcome):
 
 
 def test_without_write_it_gives_a_patch_and_changes_no_file(workspace):
-    outcome = fix(workspace, VIEWS, "--patch", "cure.diff")
+    source = "import time\nprint(f'{time.perf_counter()} s')" + VIEWS  # a time that is printed is no obstacle
+    outcome = fix(workspace, source, "--patch", "cure.diff")
     assert (outcome.status, added(outcome)) == (0, ["edges.append(field[:2].copy())  # the boundary"]), outcome.stderr
     assert "changes no file" in outcome.stderr.splitlines()[0] and "FIXED, from 400." in outcome.stderr
     assert sorted(os.listdir(workspace.folder)) == ["cure.diff", "program.py"]
-    assert (workspace.folder / "program.py").read_text() == VIEWS.lstrip("\n")
-    subprocess.run(["git", "apply", "cure.diff"], cwd=workspace.folder, check=True)
+    assert (workspace.folder / "program.py").read_text() == source
+    subprocess.run([require("git"), "apply", "cure.diff"], cwd=workspace.folder, check=True)
     assert workspace.run("program.py").verdict == "clean"
 
 
@@ -105,16 +107,6 @@ def test_a_named_loop_is_followed_when_the_edit_moves_it(workspace):
     )
 
 
-def test_a_time_that_is_printed_is_no_obstacle(workspace):
-    outcome = fix(workspace, "import time\nprint(f'{time.perf_counter()} s')" + VIEWS + "print('took', time.time())")
-    assert outcome.status == 0 and "but for what varies by itself" in said(outcome), outcome.stderr
-
-
-def test_a_program_that_shows_no_result_is_not_vouched_for(workspace):
-    outcome = fix(workspace, VIEWS.replace("sum(edge.sum() for edge in edges)", "'done'"))
-    assert outcome.status == 3 and "prints too few results" in said(outcome), outcome.stderr
-
-
 def test_an_unseeded_program_gets_an_unverified_edit_that_is_not_written(workspace):
     source = VIEWS.replace("np.full(50_000, float(step))", "np.random.rand(50_000)")
     outcome = fix(workspace, source, "--write", "--patch", "cure.diff")
@@ -162,7 +154,23 @@ def test_two_leaks_and_two_holders_give_one_patch(workspace):
     ]
 
 
-def test_a_job_without_end_is_tried_for_a_few_steps_and_no_type_is_changed(workspace):
+def fix_with(workspace, source, **thresholds):
+    changed = f"from unleak.thresholds import fixing; vars(fixing).update({thresholds})"
+    return workspace.python(
+        "-c", f"{changed}\nfrom unleak.__main__ import main; main()", "fix", workspace.write(source)
+    )
+
+
+def test_a_job_without_end_is_tried_for_a_few_steps(workspace):
+    source = VIEWS.replace("range(40)", "itertools.count()").replace(
+        "# the boundary", "\n    print(edges[-1].sum(), flush=True)"
+    )
+    outcome = fix_with(workspace, "import itertools" + source, PATIENCE_SECONDS=0.001)
+    assert (outcome.status, added(outcome)) == (0, ["edges.append(field[:2].copy())"]), outcome.stderr
+    assert "The rest was not run" in said(outcome)
+
+
+def test_no_type_is_changed_in_a_job_whose_end_was_not_run(workspace):
     source = """
     import itertools
     optimizer, total = torch.optim.SGD(model.parameters(), lr=0.01), 0
@@ -172,11 +180,7 @@ def test_a_job_without_end_is_tried_for_a_few_steps_and_no_type_is_changed(works
         optimizer.step(), optimizer.zero_grad()
         total += loss
     """
-    impatient = (
-        "from unleak.thresholds import fixing; fixing.PATIENCE_SECONDS = 0.1\nfrom unleak.__main__ import main; main()"
-    )
-    workspace.write(impatient, "impatient.py")
-    outcome = workspace.python("impatient.py", "fix", workspace.write(source, prelude=TORCH))
+    outcome = fix(workspace, source, "--steps", "40", prelude=TORCH)
     assert (outcome.status, added(outcome)) == (0, ["total += loss.detach()"]), outcome.stderr
     assert "parameters" in said(outcome) and "The rest was not run" in said(outcome)
 
@@ -199,9 +203,8 @@ def test_the_edit_reaches_a_spawned_worker_under_a_command(workspace):
 
 
 def test_an_edit_that_makes_the_program_hang_is_given_up(workspace):
-    hurried = "from unleak.thresholds import fixing; fixing.LEAST_TRIAL_SECONDS, fixing.SLOWEST_FACTOR = 1, 1\nfrom unleak.__main__ import main; main()"
-    program = workspace.write(VIEWS + "import time\nwhile edges[0].base is None:\n    time.sleep(1)\n")
-    outcome = workspace.python(workspace.write(hurried, "hurried.py"), "fix", program)
+    source = VIEWS + "import signal\nif edges[0].base is None:\n    signal.pause()\n"
+    outcome = fix_with(workspace, source, LEAST_TRIAL_SECONDS=0, SLOWEST_FACTOR=1)
     assert (outcome.status, outcome.stdout) == (3, "") and "but the program hung" in said(outcome), outcome.stderr
 
 

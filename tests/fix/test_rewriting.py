@@ -6,6 +6,7 @@ import textwrap
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.packages import require
 
 from unleak.edits import Action, Edit
 from unleak.fix import files, rewriting
@@ -144,5 +145,7 @@ def test_only_the_edit_changes_and_git_applies_it(tmp_path_factory, coding, end,
     path.write_bytes(saved(""))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(path.parent)
-        subprocess.run(["git", "apply"], input=files.diff({str(path): saved("")}, {str(path): edited}), check=True)
+        subprocess.run(
+            [require("git"), "apply"], input=files.diff({str(path): saved("")}, {str(path): edited}), check=True
+        )
     assert path.read_bytes() == edited

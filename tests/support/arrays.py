@@ -1,6 +1,8 @@
 """Arrays, functions and gradients in each of the four frameworks."""
 
 import itertools
+import threading
+import weakref
 
 import drjit as dr
 import jax
@@ -52,6 +54,16 @@ def array(framework, values, tracked=False):
 
 def numpy(value):
     return np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
+
+
+def settle():
+    """Wait until Dr.Jit has let go of the memory that it has finished with. A thread of its own does that, in order."""
+    dr.sync_thread()
+    last, released = np.ones(16), threading.Event()
+    weakref.finalize(last, released.set)
+    dr.detail.import_tensor(last, True)
+    del last
+    assert released.wait(200)
 
 
 def pullback(source, function, *values):
