@@ -108,11 +108,11 @@ def test_edits_by_drjit_stay_inside_the_function(source):
 @pytest.mark.parametrize("source", ["torch", "drjit", "jax"])
 def test_a_warp_kernel_may_not_write_to_what_its_backward_reads(source):
     function = unleak.wrap(source, "warp")(lambda x: double("warp", x))
-    with pytest.raises(RuntimeError, match="wrote to an argument"):
+    with pytest.raises(RuntimeError, match="wrote to an argument, and Warp"):
         pullback(source, function, X)
     if source == "torch":
         saved = torch.ones(1, dtype=torch.float64, requires_grad=True).exp()
-        with pytest.raises(RuntimeError, match="wrote to an argument"):
+        with pytest.raises(RuntimeError, match="wrote to an argument, and Warp"):
             function(saved)
         assert saved.item() == np.e
 
@@ -154,7 +154,7 @@ def test_an_edit_by_warp_is_seen_by_torchs_own_check():
 
 
 def test_an_edit_that_cannot_reach_the_caller_rightly_is_an_error():
-    with pytest.raises(RuntimeError, match="wrote to a tracked argument"):
+    with pytest.raises(RuntimeError, match="wrote to an argument that needs a gradient"):
         pullback("warp", unleak.wrap("warp", "torch")(torch.relu_), -X)
     state = torch.ones(4, 2, dtype=torch.float64)
     function = unleak.wrap("torch", "warp")(lambda a, b: (double("warp", a), double("warp", b)))

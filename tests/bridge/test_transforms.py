@@ -64,7 +64,7 @@ def test_a_function_that_has_to_run_again_must_repeat_itself(target, tripled):
     assert set(forward_from_drjit(target, lambda x: tripled(x) + x)[1]) == {4}
     with pytest.raises(RuntimeError) as caught:
         forward_from_drjit(target, lambda x: tripled(x) * rng.random())
-    assert "gave another result" in str(caught.value.__cause__ or caught.value)
+    assert "gave a different result" in str(caught.value.__cause__ or caught.value)
 
 
 def test_a_random_function_has_its_own_gradient_in_jax_or_none():
@@ -75,7 +75,7 @@ def test_a_random_function_has_its_own_gradient_in_jax_or_none():
         return value, pull(jnp.ones_like(x))[0]
 
     np.testing.assert_array_equal(*value_and_gradient(jnp.asarray(ONES)))
-    with pytest.raises(Exception, match="gave another result"):
+    with pytest.raises(Exception, match="gave a different result"):
         jax.block_until_ready(jax.jit(value_and_gradient)(ONES))
 
 

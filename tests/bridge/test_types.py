@@ -53,7 +53,7 @@ def test_jax_never_narrows_a_value():
         for dtype in (torch.int64, torch.uint64, torch.float64, torch.complex128):
             with pytest.raises(TypeError, match="jax_enable_x64"):
                 increment(torch.tensor([2**40 + 5], dtype=dtype))
-        with pytest.raises(TypeError, match="cut int64 values to int32"):
+        with pytest.raises(TypeError, match="truncate int64 values to int32"):
             unleak.wrap("jax", "torch")(lambda x: x.long() << 40)(jnp.ones(1))
 
 
@@ -77,7 +77,7 @@ def test_every_type_crosses_exactly_or_is_refused(source, target):
             continue
         values = extremes(dtype)
         if dtype.endswith(LACKS.get(target, ())):
-            with pytest.raises((RuntimeError, TypeError), match=f"{dtype} cannot cross from {source} to {target}"):
+            with pytest.raises((RuntimeError, TypeError), match=f"{dtype} cannot be passed from {source} to {target}"):
                 same(array(source, values))
         else:
             np.testing.assert_array_equal(numpy(same(array(source, values))), values, strict=True)
@@ -93,9 +93,9 @@ def test_bfloat16_between_torch_and_jax(prepare):
 
 def test_warps_bfloat16_is_not_taken_for_integers():
     x = wp.array([1.0, 2.0], dtype=wp.bfloat16)
-    with pytest.raises(TypeError, match="bfloat16 cannot cross"):
+    with pytest.raises(TypeError, match="bfloat16 cannot be passed"):
         unleak.wrap("warp", "torch")(lambda x: x * x)(x)
-    with pytest.raises(TypeError, match="bfloat16 cannot cross"):
+    with pytest.raises(TypeError, match="bfloat16 cannot be passed"):
         unleak.wrap("torch", "warp")(lambda: x)()
 
 

@@ -128,7 +128,7 @@ def test_a_detach_that_silently_stops_learning_is_rejected(workspace):
     """
     outcome = fix(workspace, source, "--write", prelude=TORCH)
     assert (outcome.status, outcome.stdout) == (3, "") and "NOT FIXED" in outcome.stderr, outcome.stderr
-    assert "tanh().detach()`, but the losses changed" in said(outcome) and "By hand:" in outcome.stderr
+    assert "tanh().detach()`, but the losses changed" in said(outcome) and "To fix it yourself:" in outcome.stderr
 
 
 def test_two_leaks_and_two_holders_give_one_patch(workspace):
@@ -255,7 +255,7 @@ class Decay(nn.Module):
 for trial in range(30):
     decay = Decay()
     decay.last = odeint_adjoint(decay, torch.ones(200), torch.linspace(0, 1, 3), method="euler")[-1]
-    decay.last.sum().backward()
+print(decay.last.sum().item())
 """
 STATE = """
 class Square(torch.autograd.Function):

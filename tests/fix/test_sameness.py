@@ -25,7 +25,7 @@ def run(outputs):
 def test_a_seed_alone_is_not_the_advice_where_workers_share_the_tasks(outputs, has_pool):
     assert Expectation(run(outputs(1.0, 2.0)), run(outputs(1.0, 2.0))).doubt == ""
     doubt = Expectation(run(outputs(1.0, 2.0)), run(outputs(2.0, 1.0))).doubt
-    assert "Seed its generators" in doubt and ("use one worker" in doubt) == has_pool
+    assert "Seed its random generators" in doubt and ("use one worker" in doubt) == has_pool
 
 
 def printing(stdout):

@@ -112,7 +112,9 @@ class Call:
         if any(recording.connected):
             return outputs, Derivative(self.bridge.route, recording, inputs, outputs, passed.later_check())
         if any(tracked) and any(map(source.is_float, outputs)):
-            raise RuntimeError(f"unleak.wrap: no result depends on the tracked arguments. {target.how_to_connect}")
+            raise RuntimeError(
+                f"unleak.wrap: no result depends on the arguments that need gradients. {target.how_to_connect}"
+            )
         return outputs, None
 
     def _pass(self, inputs: Arrays, tracked: Sequence[bool]) -> Passed:

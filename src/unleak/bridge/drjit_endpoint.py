@@ -22,7 +22,7 @@ class DrJit(Endpoint):
     name = "drjit"
     array_classes = (dr.ArrayBase,)
     takes_any_strides = False
-    how_to_connect = "Remove the `dr.detach` or `dr.suspend_grad()` that cuts them off, or detach the arguments."
+    how_to_connect = "Remove the `dr.detach` or `dr.suspend_grad()` inside the function, or detach the arguments."
 
     def export(self, array: Array, dense: bool) -> Any:
         array = dr.detach(array)

@@ -139,8 +139,8 @@ def convert(arrays: Arrays, origin: Endpoint, destination: Endpoint, likes: Sequ
                 raise
             kind = getattr(array, "dtype", type(array))
             raise type(error)(
-                f"unleak.wrap: an array of {getattr(kind, '__name__', kind)} cannot cross from {origin.name} to "
-                f"{destination.name}. Convert it first. ({error})"
+                f"unleak.wrap: an array of {getattr(kind, '__name__', kind)} cannot be passed from {origin.name} to "
+                f"{destination.name}. Convert it to another dtype first. ({error})"
             ) from error
         converted.append(array)
     return converted
@@ -155,12 +155,12 @@ def spread(values: Arrays, mask: Sequence[bool]) -> list[Array]:
 def second_order_error() -> RuntimeError:
     return RuntimeError(
         "unleak.wrap gives first derivatives only. Write the function in the calling framework to get higher ones, "
-        "or detach the gradient that came through the bridge."
+        "or detach the gradient that came through the wrapped function."
     )
 
 
 def unrepeatable_error(reason: str, remedy: str) -> RuntimeError:
     return RuntimeError(
-        f"unleak.wrap: {reason}, so it had to run again, and then it gave another result. The derivative would not "
-        f"belong to the value. Pass its random numbers and changing state as arguments, or {remedy}."
+        f"unleak.wrap: {reason}, so the function had to run again, and it gave a different result. The derivative "
+        f"would not match the first result. Pass its random numbers and changing state as arguments, or {remedy}."
     )

@@ -44,7 +44,7 @@ def _narrowed(array: Array, dtype: Any) -> Array:
         return array
     if not is_float(dtype) and bool(((narrow := array.astype(dtype)) == array).all()):
         return narrow
-    harm = f"round a {array.dtype} array to {dtype}" if is_float(dtype) else f"cut {array.dtype} values to {dtype}"
+    harm = f"round a {array.dtype} array to {dtype}" if is_float(dtype) else f"truncate {array.dtype} values to {dtype}"
     raise TypeError(
         f"unleak.wrap: JAX would silently {harm}. "
         f"Use {dtype}, or call `jax.config.update('jax_enable_x64', True)` first."

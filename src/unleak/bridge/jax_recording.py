@@ -88,7 +88,9 @@ class Pullback(Recording):
         except Exception:  # such as a `while_loop`, which has no pullback. JAX raises errors of many types
             _, results, outputs = jax.jvp(self._function(), list(primals), given, has_aux=True)
             if not all(map(is_repeated, self.outputs, outputs)):
-                raise unrepeatable_error("the function's pullback has no transpose", "use reverse mode") from None
+                raise unrepeatable_error(
+                    "JAX cannot derive forward mode from the function's VJP", "use reverse mode"
+                ) from None
         return unshared(spread(results, self.connected), are_new=False)
 
     def _primals(self) -> Arrays:

@@ -89,8 +89,8 @@ class Passed:
             return
         if any(was_edited and wanted for was_edited, wanted in zip(edited, tracked, strict=True)):
             raise RuntimeError(
-                f"unleak.wrap: the function wrote to a tracked argument, and {self._route.source.name} cannot record "
-                "that. The argument is unchanged. Write the result to a new array."
+                f"unleak.wrap: the function wrote to an argument that needs a gradient, and {self._route.source.name} "
+                "cannot differentiate that write. The argument is unchanged. Write the result to a new array."
             )
         editing, pairs = self._editing, list(zip(self._copies, self._originals, strict=True))
         differed = [editing.differs(*pair) for pair in pairs]
@@ -101,8 +101,8 @@ class Passed:
                 editing.overwrite(original, copy)
         if overlap or any(editing.differs(*pair) for pair in pairs):
             raise RuntimeError(
-                "unleak.wrap: the function wrote to an argument that overlaps another, which did not see the edit. "
-                "Pass the whole array once, and take its parts inside the function."
+                "unleak.wrap: the function wrote to an argument that overlaps another. Each is passed as a copy, so "
+                "the other missed the write. Pass the whole array once, and slice it inside the function."
             )
 
     def later_check(self) -> Callable[[], None] | None:
@@ -130,6 +130,6 @@ class Passed:
         if list(map(self._editing.edit_count, self._originals)) != self._counts:
             record.edits = True
             raise RuntimeError(
-                "unleak.wrap: the function wrote to a large array of the caller's, which has changed. It was shared "
-                "because earlier calls only read it. Clone the array before you write to it."
+                "unleak.wrap: the function wrote to a large argument, and so changed the caller's array. The array was "
+                "not copied, because earlier calls only read it. Clone it inside the function before writing to it."
             )

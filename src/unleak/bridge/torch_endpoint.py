@@ -58,7 +58,7 @@ class Torch(Endpoint):
     has_parameters = True
     editing = _Editing()
     how_to_connect = (
-        "Remove the `torch.no_grad()`, `.detach()` or `.numpy()` that cuts them off, or detach the arguments."
+        "Remove the `torch.no_grad()`, `.detach()` or `.numpy()` inside the function, or detach the arguments."
     )
 
     def export(self, array: torch.Tensor, dense: bool) -> Any:

@@ -44,7 +44,10 @@ class Graph(Recording):
         self._call = call
         before = torch.is_grad_enabled()
         if any(tracked) and torch.is_inference_mode_enabled():
-            raise RuntimeError("unleak.wrap: PyTorch records nothing under `torch.inference_mode()`. Leave it first.")
+            raise RuntimeError(
+                "unleak.wrap: the arguments need gradients, which PyTorch cannot compute under "
+                "`torch.inference_mode()`. Call the function outside that block."
+            )
         torch._C._set_grad_enabled(before or any(tracked))
         try:
             outputs = self._run(inputs, tracked)

@@ -126,7 +126,7 @@ def _on_host(array: Array) -> Any:
     if host is not None and host.flags.writeable:  # NumPy takes a plain capsule as read-only, and will not export that
         return host
     if _scalar_type(array).__name__ == "bfloat16":  # NumPy would show its bits as integers
-        raise TypeError("unleak.wrap: an array of bfloat16 cannot cross to or from Warp on the CPU. Convert it first.")
+        raise TypeError("unleak.wrap: an array of bfloat16 cannot be passed to or from Warp on the CPU. Use float32.")
     return np.asarray(array) if array.size else array.numpy()
 
 
@@ -203,8 +203,8 @@ class _Tape(Recording):
             if wanted or not self._is_only_an_output(array):
                 raise RuntimeError(
                     "unleak.wrap: the function wrote to an argument, and Warp's backward pass would read the new "
-                    "values for the old. Write to a new array. If the argument is untracked and only receives "
-                    "values, list it under `outputs=`."
+                    "values instead of the old ones. Write to a new array. If the argument needs no gradient and is "
+                    "only written to, list it under `outputs=` in `wp.launch`."
                 )
 
     def _is_only_an_output(self, array: Array) -> bool:

@@ -30,8 +30,8 @@ _IN_PLACE = "The program will be run several times, with all its side effects, s
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--patch", metavar="PATH", type=Path, help="also save the diff, for `git apply`")
-    parser.add_argument("--write", action="store_true", help="make the edits, if they are verified")
-    parser.add_argument("--peak", action="store_true", help="lower the peak instead, with the edits of `unleak peak`")
+    parser.add_argument("--write", action="store_true", help="edit the source files, if the edits are verified")
+    parser.add_argument("--peak", action="store_true", help="lower peak memory instead, as `unleak peak` suggests")
     parser.add_argument("--steps", metavar="N", type=run.steps, default=0, help="end each run after N steps")
     arguments.add_isolation(parser)
     run.add_program(parser)
@@ -87,17 +87,19 @@ def _deliver(outcome: "FixOutcome | Lowered", options: argparse.Namespace) -> in
         terminal.print_report(
             replace(outcome.before, ending=" ".join((outcome.before.ending, *remarks)).strip()), sys.stderr
         )
-        reason = "Only a leak is edited"
+        reason = "unleak found no leak to fix"
     elif outcome.accepted or outcome.rejected:
         showing.print_lowering(outcome, sys.stderr)
         return _write(outcome, not outcome.rejected, options)
     else:
         peak_showing.print_report(outcome.before, sys.stderr)
         reason = (
-            "No run can show that an edit keeps the results" if outcome.before.failure else "No edit would lower it"
+            "The program ran out of memory, which leaves no results to verify an edit against"
+            if outcome.before.failure
+            else "unleak knows no edit that would lower the peak"
         )
     if outcome.status and outcome.last_error:
-        say(f"The program's last words were: {outcome.last_error}")
+        say(f"The program failed with: {outcome.last_error}")
     say(f"{reason}, so there is no patch.")
     return outcome.status
 
@@ -110,7 +112,7 @@ def _write(outcome: "FixOutcome | Lowered", is_complete: bool, options: argparse
     sys.stdout.flush()
     is_verified = bool(diff) and not outcome.doubt
     if diff and not is_verified and (options.patch or options.write):
-        say("An unverified edit is not written.")
+        say("The edit is unverified, so no file was written.")
     if is_verified and options.patch and (problem := options.patch.write(diff)):
         sys.stderr.write(problem)
         say("No file was edited.")
@@ -118,7 +120,7 @@ def _write(outcome: "FixOutcome | Lowered", is_complete: bool, options: argparse
     try:
         if is_verified and options.write:
             files.write(outcome.originals, outcome.edited)
-            say("The edits are written.")
+            say("The edits were written to your files.")
     except (OSError, files.NotWritten) as error:
         say(f"No file was edited: {error}.")
         return outputs.UNWRITTEN_STATUS

@@ -17,10 +17,10 @@ from unleak.heap import cuts, interpreter, passive
 from unleak.heap.graph import cyclic_components, reachable
 from unleak.heap.shape import Role
 
-_NATIVE_OWNER = "something in C++, which Python cannot see, also holds it"
-_FINALIZER = "an object with a __del__ method reaches it, and would find it emptied"
-_UNCUTTABLE = "none of its references can be changed from Python"
-_CHANGING = "its references changed while they were being counted"
+_NATIVE_OWNER = "C++ code also holds the cycle, so it may still be in use"
+_FINALIZER = "an object with a __del__ method refers to the cycle, and could fail if it were broken"
+_UNCUTTABLE = "none of the references in the cycle can be changed from Python"
+_CHANGING = "another thread changed the cycle while its references were being counted"
 
 # `find_unreachable` takes a container for a data set, and skips it, if it has this many items besides its nodes.
 _DATA_SET_ITEMS = 1000
@@ -32,8 +32,8 @@ _lock = threading.Lock()
 class Collection:
     """What `collect` did.
 
-    `bytes` are those of tensors' storages, on all devices, and of graph nodes. `left` maps each reason for leaving
-    cycles alone to their number, which is 0 if it could not even look.
+    `bytes` are those of tensors' storages, on all devices, and of graph nodes. `left` maps each reason why cycles
+    were not freed to their number, which is 0 if the reason kept `collect` from searching at all.
     """
 
     bytes: int = 0
@@ -115,7 +115,7 @@ class _CycleCutter:
         self._ownership = ownership
 
     def run(self) -> Callable[[], int]:
-        """The result tells the bytes freed, once the garbage has been let go of."""
+        """Break the cycles. Call the result for the bytes freed, after dropping the tally's references."""
         count = self.tally.gather(self.tally.arrays_and_nodes)
         garbage = count.garbage
         unsure = count.unreachable_from(count.held_from_python) - garbage

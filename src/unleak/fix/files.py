@@ -76,7 +76,7 @@ def write(originals: Mapping[str, bytes], edited: Mapping[str, bytes]) -> None:
                 ready[path] = _prepared(Path(folder, "edited"), path, content)
             for path in edited:
                 if Path(path).read_bytes() != originals[path]:
-                    raise NotWritten(f"{os.path.relpath(path)} has changed since the diagnosis")
+                    raise NotWritten(f"{os.path.relpath(path)} has changed since unleak read it")
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
             folders.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             for path, prepared in ready.items():

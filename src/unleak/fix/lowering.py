@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unleak.findings import Finding, Location, Withheld
 from unleak.fix import files, rewriting, trials
 from unleak.fix.files import Originals, Sources
-from unleak.fix.sameness import Expectation
+from unleak.fix.sameness import REPEATING, Expectation
 from unleak.fix.trials import TrialRun, TrialRunner
 from unleak.peak.measuring import PeakJob
 from unleak.peak.results import PeakReport
@@ -45,7 +45,7 @@ class PeakSearch:
 
     def run(self) -> Lowered:
         """All the edits are tried together, since one may help only with another. If that fails, one at a time."""
-        self._tell("Measuring")
+        self._tell("Measuring the peak")
         first = self._runner.run(self._job, {})
         outcome = Lowered(first.report, first.report, first.status, first.last_error, self._originals.read)
         outcome.withheld = first.withheld
@@ -57,10 +57,10 @@ class PeakSearch:
             if with_changes([finding], self._originals):
                 findings.append(finding)
             else:
-                outcome.rejected.append(Rejection(finding, "unleak has no edit for it, or its file has changed"))
+                outcome.rejected.append(Rejection(finding, "unleak cannot edit this line, or its file has changed"))
         if not findings:
             return outcome
-        self._tell("Running it again, to see what varies by itself")
+        self._tell(REPEATING)
         expectation = Expectation(first, self._runner.run(self._job, {}))
         outcome.evidence, outcome.doubt = expectation.evidence, expectation.doubt
         if len(findings) > 1 and not self._try(findings, first.report.saving, first, expectation, outcome):
@@ -78,11 +78,11 @@ class PeakSearch:
         expectation: Expectation,
         outcome: Lowered,
     ) -> str:
-        """Why they fail, if they do."""
+        """Run the `added` edits with the accepted ones. Return why they failed, or accept them too."""
         line = added[0].changes[0].location.line
         self._tell(f"Trying {len(added)} edits together" if added[1:] else f"Trying line {line}'s edit")
         if not (edited := with_changes([*outcome.accepted, *added], self._originals)):
-            return "it clashes with another edit"
+            return "this edit conflicts with another one"
         loop = files.moved(Location(*self._job.settings.loop), self._originals.read, edited)
         limit = trials.time_limit(first)
         settings = self._job.settings._replace(loop=(loop.file, loop.line))

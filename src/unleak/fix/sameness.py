@@ -1,4 +1,4 @@
-"""Decides whether a trial computed what the unedited program does. Two runs of that show what varies by itself."""
+"""Decides whether a trial computed what the unedited program does. Two unedited runs show what is noise."""
 
 import math
 import re
@@ -8,13 +8,15 @@ from typing import Any
 from unleak.fix.trials import Series, TrialRun
 from unleak.frameworks.probes import Figure
 
+REPEATING = "Running the unedited program again, to see which results vary between runs"
+
 _NUMBER = re.compile(r"[-+]?(?:0x[\da-f]+|\d+(?:[.:]\d+)*(?:e[-+]?\d+)?|\bnan\b|\binf\b)")
 # A number that varies is a result, unless it has the unit or the name of a time, a speed or a size.
 _MEASUREMENT = re.compile(r"# ?(?:[mun]?s|sec\w*|min\w*|\w+/s\w*|[kmg]i?b)\b|(?:time|took|elapsed)[^#]*#", re.I)
 _TOLERANCE = 1e-4
 _FEWEST_LINES = 3  # with a number, where the program was stopped. Fewer may be a banner
 _SHORTEST_SHARE = 0.5  # of the events. Where a job is stopped, its other processes are at any step
-_KINDS = {"loss": "losses", "parameters": "parameters", "output": "models' outputs"}
+_KINDS = {"loss": "losses", "parameters": "parameters", "output": "model outputs"}
 
 
 class Expectation:
@@ -35,33 +37,33 @@ class Expectation:
 
     def _doubt(self, second: TrialRun[Any]) -> str:
         if second.status != self._run.status:
-            return "two runs of the unedited program ended differently"
+            return "two runs of the unedited program ended with different exit statuses"
         if kind := _different_result(self._run, second):
             # Which of a pool's workers gets a task is up to chance, whatever the seed.
             workers = Counter((key[0], key[-1]) for key, several in self._run.results.items() for _ in several)
             alone = ", and use one worker if several share its tasks" * (max(workers.values(), default=0) > 1)
-            return f"the {kind} differ between two runs of the unedited program. Seed its generators{alone}"
+            return f"the {kind} differ between two runs of the unedited program. Seed its random generators{alone}"
         if self._run.results:
             return ""
         changing = [text.split("#")[place : place + 2] for text, place in self._varying]
         texts = [*(f"{before}#{after}" for before, after in changing), *(self._lines[i][0] for i in self._loose)]
         if not all(map(_MEASUREMENT.search, texts)):
-            return "what the program prints differs between two runs, and unleak sees no other results. Seed it"
+            return "two runs of the unedited program print different results. Seed its random generators"
         lines = (line for index, line in enumerate(self._lines) if index not in self._loose)
         steady = sum(any((text, place) not in self._varying for place in range(len(found))) for text, found in lines)
         if steady < (_FEWEST_LINES if self._run.was_stopped else 1):
-            return "the program prints too few results, and unleak sees no others. Print its loss"
+            return "the program prints too few results to compare. Print a result, such as the loss"
         return ""
 
     @property
     def evidence(self) -> list[str]:
         """What is compared."""
         kinds = {key[-1] for key in self._run.results}
-        printed = ["stdout but for what varies by itself" if self._varying or self._loose else "stdout"]
+        printed = ["stdout (except what varies between runs)" if self._varying or self._loose else "stdout"]
         return ["the exit status", *printed * bool(self._lines), *(_KINDS[kind] for kind in _KINDS if kind in kinds)]
 
     def difference(self, trial: TrialRun[Any]) -> str:
-        """Empty if there is none. While in doubt, only a failure counts."""
+        """How the trial differs from the unedited run, if it does. With a doubt, only the exit status counts."""
         if trial.status != self._run.status:
             return f"the program ended with status {trial.status}: {trial.last_error}".removesuffix(": ")
         if self.doubt:
@@ -80,7 +82,7 @@ class Expectation:
 
 
 def _lines(run: TrialRun[Any]) -> list[tuple[str, list[str]]]:
-    """The text of each without its numbers, and those."""
+    """Each line of stdout, as its text with `#` for each number, and the numbers."""
     lines = run.stdout.splitlines()[: -1 if run.was_stopped and not run.stdout.endswith("\n") else None]
     return [(" ".join(_NUMBER.sub("#", line.replace("#", "")).split()), _NUMBER.findall(line)) for line in lines]
 

@@ -12,7 +12,7 @@ from unleak.edits import Action, Edit
 from unleak.findings import Finding, Location, Report, Severity, Verdict, Withheld
 from unleak.fix import files, rewriting, trials
 from unleak.fix.files import Originals, Sources
-from unleak.fix.sameness import Expectation
+from unleak.fix.sameness import REPEATING, Expectation
 from unleak.fix.trials import TrialRun, TrialRunner
 from unleak.supervisor.job import Job
 from unleak.thresholds import fixing as thresholds
@@ -35,7 +35,7 @@ class Treatment(NamedTuple):
 
     finding: Finding
     attempts: list[Attempt]
-    obstacle: str = ""  # why nothing could be
+    obstacle: str = ""  # why no edit could be tried
 
     @property
     def is_cured(self) -> bool:
@@ -51,7 +51,7 @@ class FixOutcome:
     originals: Sources = field(default_factory=dict)
     edited: Sources = field(default_factory=dict)
     treatments: list[Treatment] = field(default_factory=list)
-    evidence: list[str] = field(default_factory=list)  # what was the same
+    evidence: list[str] = field(default_factory=list)  # what the trial runs were compared on
     doubt: str = ""  # why the edits are unverified
     last_step: int = 0  # at which the trials were stopped
     withheld: Withheld | None = None  # from the unedited program
@@ -64,7 +64,7 @@ class FixSearch:
         self._originals = self._files.read
 
     def run(self) -> FixOutcome:
-        self._tell("Diagnosing")
+        self._tell("Looking for leaks")
         current = self._diagnose()
         outcome = FixOutcome(current.report, current.report, current.status, current.last_error, self._originals)
         outcome.last_step = self._job.last_step if current.was_stopped else 0
@@ -73,7 +73,7 @@ class FixSearch:
             candidates = list(self._candidates(finding, outcome.edited, is_stopped=outcome.last_step > 0))
             outcome.treatments.append(Treatment(finding, [], "" if candidates else self._obstacle(finding)))
             if candidates and expectation is None:
-                self._tell("Running it again, to see what varies by itself")
+                self._tell(REPEATING)
                 expectation = Expectation(current, self._runner.run(self._job, {}))
                 outcome.evidence, outcome.doubt = expectation.evidence, expectation.doubt
             for number, candidate in enumerate(candidates, 1):
@@ -89,9 +89,12 @@ class FixSearch:
     def _try(
         self, finding: Finding, current: TrialRun[Report], candidate: Candidate, expectation: Expectation
     ) -> tuple[Sources, TrialRun[Report], str]:
-        """The edits, their trial, and why they failed. One may only uncover the next holder of the same memory."""
+        """Run a candidate, and return the edited files, their run, and why they failed, if they did.
+
+        If the edit only reveals another variable that keeps the same memory, that line is edited as well.
+        """
         limit, ways, edited = trials.time_limit(current), {_way(leak) for leak in current.leaks}, candidate.edited
-        for rounds_left in reversed(range(thresholds.MOST_HOLDERS)):
+        for rounds_left in reversed(range(thresholds.MOST_EDITS)):
             loop = files.moved(Location(*self._job.loop), self._originals, edited)
             trial = self._runner.run(replace(self._job, loop=(loop.file, loop.line), seconds=limit), edited)
             if harm := trials.TOO_SLOW if trial.seconds >= limit else expectation.difference(trial):
@@ -104,12 +107,12 @@ class FixSearch:
             alike = tuple(edit for edit in leak.edits if edit.action in (candidate.action, Action.WRAP))
             if not (more := next(self._candidates(replace(leak, edits=alike), edited), None)):
                 break
-            self._tell(f"{_place(leak)} keeps the same memory. Trying an edit there too")
+            self._tell(f"{_place(leak)} keeps the same memory alive. Trying an edit there too")
             edited = more.edited
         return edited, trial, failure
 
     def _diagnose(self) -> TrialRun[Report]:
-        """A long job is stopped soon after its leak is certain, and from then on at a step that shows the leak."""
+        """Run the unedited program. If it is long, also choose the step at which all later runs are stopped."""
         if self._job.last_step:
             return self._runner.run(self._job, {})
         first = self._runner.run(replace(self._job, stop_on_leak=True, leak_patience=thresholds.PATIENCE_SECONDS), {})
@@ -117,7 +120,7 @@ class FixSearch:
             return first
         steps = max(thresholds.FEWEST_STEPS, *(2 * (leak.proved_step or 0) for leak in first.leaks))
         while True:
-            self._tell(f"Checking that {steps:,} steps show the leak")
+            self._tell(f"Checking that {steps:,} steps are enough to show the leak")
             self._job = replace(self._job, last_step=steps)
             if (shorter := self._runner.run(self._job, {})).leaks or not shorter.was_stopped:
                 return shorter
@@ -128,18 +131,18 @@ class FixSearch:
 
     def _obstacle(self, finding: Finding) -> str:
         if finding.blame is None:
-            return "no line is known for it"
+            return "unleak could not find the line that causes this leak"
         if not files.is_users(os.path.realpath(finding.blame.file)):
-            return "its line is in an installed library"
+            return "the line is in an installed library, which unleak never edits"
         if not self._files.is_editable(finding.blame):
-            return "its file has changed since the diagnosis"
-        return "unleak has no edit for it"
+            return "the file has changed since unleak started"
+        return "unleak has no automatic edit for this leak"
 
     def _candidates(self, finding: Finding, before: Sources, is_stopped: bool = False) -> Iterator[Candidate]:
         edits = [edit for edit in finding.edits if not (is_stopped and edit.action is Action.CONVERT)]
         found = (Candidate(edit.action, edited) for edit in edits for edited in self._versions(finding, edit, before))
         distinct = {tuple(candidate.edited.items()): candidate for candidate in found if candidate.edited != before}
-        return itertools.islice(distinct.values(), thresholds.MOST_CANDIDATES)
+        return itertools.islice(distinct.values(), thresholds.MOST_EDITS)
 
     def _versions(self, finding: Finding, edit: Edit, before: Sources) -> Iterator[Sources]:
         def rewritten(place: Location | None, edit: Edit, edited: Sources) -> Iterator[Sources]:
@@ -183,12 +186,12 @@ def _remaining(finding: Finding, before: TrialRun[Report], trial: TrialRun[Repor
     """Why the trial does not show that the leak is gone, if it does not."""
     if trial.report.verdict is Verdict.INCONCLUSIVE:
         reasons = " ".join((trial.report.reason, *trial.report.limits))
-        return f"the trial was inconclusive. {reasons.removesuffix('.')}"
+        return f"the trial run was inconclusive. {reasons.removesuffix('.')}"
     others = Counter(_cause(leak) for leak in before.leaks if leak is not finding)
     if unexpected := Counter(map(_cause, trial.leaks)) - others:
-        return "the leak stayed" if _cause(finding) in unexpected else "a new leak appeared"
+        return "the leak remained" if _cause(finding) in unexpected else "a new leak appeared"
     if rate(trial.report) > rate(before.report) - thresholds.LEAST_SAVING * finding.bytes_per_step:
-        return "memory grew as before"
+        return "memory grew almost as fast as before"
     return ""
 
 
@@ -197,5 +200,5 @@ def _way(leak: Finding) -> tuple[str, ...]:
 
 
 def _cause(leak: Finding) -> tuple[str, ...]:
-    """What an edit leaves as it is, unlike the line."""
+    """Identifies a leak across edits, which may move its line."""
     return leak.kind, *(link.via for link in leak.chain[:1])

@@ -15,7 +15,7 @@ from unleak.report.terminal import plain, prose
 from unleak.sizes import size
 from unleak.snapshot.spelling import listed
 
-_NOT_FIXED = plain("unleak: ") + Text("NOT FIXED", "bold red") + plain(". No edit passed.")
+_NOT_FIXED = plain("unleak: ") + Text("NOT FIXED", "bold red") + plain(". No edit could be verified.")
 
 
 def print_outcome(outcome: FixOutcome, stream: TextIO) -> None:
@@ -33,7 +33,7 @@ def print_lowering(outcome: Lowered, stream: TextIO) -> None:
     sections: list[RenderableType] = []
     for finding, reason in (*((finding, "") for finding in outcome.accepted), *outcome.rejected):
         lines = [terminal.source_line(finding.blame)] if finding.blame else []
-        lines += [prose(finding.explanation), *[plain("Left out: ", "bold") + plain(f"{reason}.")] * bool(reason)]
+        lines += [prose(finding.explanation), *[plain("Not applied: ", "bold") + plain(f"{reason}.")] * bool(reason)]
         sections.append(Group(*lines))
     sections += [Group(*_evidence(outcome))] if outcome.edited else []
     remarks = withheld.remarks(outcome.withheld, bool(outcome.status))
@@ -72,7 +72,7 @@ def _treatment(treatment: Treatment) -> Iterator[RenderableType]:
     if treatment.obstacle:
         yield plain("Not tried: ", "bold") + plain(f"{treatment.obstacle}.")
     if not treatment.is_cured:
-        yield plain("By hand: ", "bold green") + prose(finding.fix)
+        yield plain("To fix it yourself: ", "bold green") + prose(finding.fix)
 
 
 def _summary(diff: bytes) -> str:
@@ -87,5 +87,7 @@ def _evidence(outcome: FixOutcome | Lowered) -> Iterator[RenderableType]:
     if outcome.doubt:
         yield plain("Unverified: ", "bold yellow") + plain(f"{outcome.doubt}. The edit may change the results.")
         return
-    extent = f"in the first {outcome.last_step:,} steps. The rest was not run" if outcome.last_step else "to the end"
+    extent = (
+        f"in the first {outcome.last_step:,} steps. The rest was not run" if outcome.last_step else "over the whole run"
+    )
     yield plain("Same as before: ", "bold green") + plain(f"{listed(outcome.evidence)}, {extent}.")

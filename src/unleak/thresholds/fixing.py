@@ -1,10 +1,11 @@
-"""How long the trials of `unleak fix` run, and what an edit must achieve."""
+"""How long the trial runs of `unleak fix` last, and what an edit must achieve."""
 
-PATIENCE_SECONDS = 20.0  # after its leak is certain. A program that ends within this is tried to its end
-FEWEST_STEPS = 40  # of a longer one's trials. They give the estimator enough snapshots to show that memory is flat
-STEPS_FACTOR = 4  # if those are too few for the leak, as when it is one of each epoch
-PEAK_TRIAL_STEPS = 20  # over which `--peak` compares the results
-LEAST_TRIAL_SECONDS, SLOWEST_FACTOR = 60.0, 10  # times the run before. A trial is given both together
-MOST_CANDIDATES = 8  # for one leak
+# How long the first run may go on once its leak is certain. If it ends by then, every trial runs to the end too.
+PATIENCE_SECONDS = 20.0
+FEWEST_STEPS = 40  # of a trial that is stopped early. That gives enough snapshots to show that memory is flat
+STEPS_FACTOR = 4  # lengthens such trials while they are too short to show the leak, as when it comes once per epoch
+PEAK_TRIAL_STEPS = 20  # `--peak` compares the results over this many steps
+# A trial has hung once it has taken these seconds plus this many times as long as the run before the edit.
+LEAST_TRIAL_SECONDS, SLOWEST_FACTOR = 60.0, 10
+MOST_EDITS = 8  # each edit costs a run, so this limits both the alternatives for a leak and the lines in one patch
 LEAST_SAVING = 0.25  # of the leak's rate. The rest may be the values themselves, which the program means to keep
-MOST_HOLDERS = 4  # of one leak, where each shows only once the one before has been edited
