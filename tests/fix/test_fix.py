@@ -119,12 +119,13 @@ def test_an_unseeded_program_gets_an_unverified_edit_that_is_not_written(workspa
 def test_a_detach_that_silently_stops_learning_is_rejected(workspace):
     source = """
     encoder = nn.Linear(64, 64)
-    optimizer, codes = torch.optim.SGD([*model.parameters(), *encoder.parameters()], lr=0.1), {}
-    for step in range(40):
+    encoder.weight.grad = torch.zeros(64, 64)
+    codes = {}
+    for step in range(30):
         codes[step] = encoder(batch()).tanh()
-        optimizer.zero_grad()
+        encoder.zero_grad(set_to_none=False)
         model(codes[step]).square().mean().backward(retain_graph=True)
-        optimizer.step()
+        encoder.weight.data -= encoder.weight.grad
     """
     outcome = fix(workspace, source, "--write", prelude=TORCH)
     assert (outcome.status, outcome.stdout) == (3, "") and "NOT FIXED" in outcome.stderr, outcome.stderr
@@ -162,10 +163,15 @@ def fix_with(workspace, source, **thresholds):
 
 
 def test_a_job_without_end_is_tried_for_a_few_steps(workspace):
-    source = VIEWS.replace("range(40)", "itertools.count()").replace(
-        "# the boundary", "\n    print(edges[-1].sum(), flush=True)"
-    )
-    outcome = fix_with(workspace, "import itertools" + source, PATIENCE_SECONDS=0.001)
+    source = """
+    import itertools, numpy as np
+    edges = []
+    for step in itertools.count():
+        field = np.full(10_000, float(sum(range(100_000)) + step))  # slow, or it would fill the memory
+        edges.append(field[:2])
+        print(edges[-1].sum(), flush=True)
+    """
+    outcome = fix_with(workspace, source, PATIENCE_SECONDS=0.001)
     assert (outcome.status, added(outcome)) == (0, ["edges.append(field[:2].copy())"]), outcome.stderr
     assert "The rest was not run" in said(outcome)
 
@@ -180,7 +186,7 @@ def test_no_type_is_changed_in_a_job_whose_end_was_not_run(workspace):
         optimizer.step(), optimizer.zero_grad()
         total += loss
     """
-    outcome = fix(workspace, source, "--steps", "40", prelude=TORCH)
+    outcome = fix(workspace, source, "--steps", "30", prelude=TORCH)
     assert (outcome.status, added(outcome)) == (0, ["total += loss.detach()"]), outcome.stderr
     assert "parameters" in said(outcome) and "The rest was not run" in said(outcome)
 
