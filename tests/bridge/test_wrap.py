@@ -30,7 +30,7 @@ import unleak
 from unleak.process.meters import Meters
 
 pytestmark = BRIDGE_MARKS
-STRETCHES, CALLS = 12, 20
+STRETCHES, CALLS = 20, 20
 
 
 @directions
