@@ -6,26 +6,29 @@ import itertools
 import json
 import math
 import random
-import shutil
 import tracemalloc
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.packages import needs
 from support.reports import MARKUP, Document, leak, text
 
 from unleak.findings import Finding, Frame, Kind, Location, Report, Severity, Verdict
-from unleak.native import CannotRecord, recording, symbols, trends
-from unleak.native.assessment import RunFacts, assess
+from unleak.native import CannotRecord, recording, symbols
+from unleak.native.events import NativeRun, ProgramRecording
+from unleak.native.history import CondensedRecording
+from unleak.native.judge import assessment, trends
+from unleak.native.judge.suspects import suspected_leaks
 from unleak.native.modules import Modules
+from unleak.native.scan import MemoryScan
 from unleak.plain_data import InvalidData
 from unleak.report import saved
 from unleak.report.html import page
 from unleak.report.terminal import print_reports
 from unleak.sizes import size
 
-needs_binutils = pytest.mark.skipif(not shutil.which("c++filt"), reason="needs the system package binutils")
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 # Two stacks that end in one function, each with allocations of 100 bytes.
@@ -45,9 +48,17 @@ def recorded(*series):
     return gzip.compress("".join(lines).encode(), 1)
 
 
-def judge(*series, events=None):
-    read = recording.read(io.BytesIO(recorded(*series)), len(series[0]) / 100)
-    return assess(read, RunFacts(Modules(), has_exited=False, free_memory=10**9, events=events))
+def judge_recording(content, seconds, events=b""):
+    """`events` are the raw ones, with addresses. No holders are searched for, since there is no memory to search."""
+    condensed = CondensedRecording(recording.read(io.BytesIO(content), seconds), Modules())
+    suspects = [suspect._replace(stacks=frozenset()) for suspect in suspected_leaks(condensed.history, ())]
+    inspections = MemoryScan(condensed, None, recording.RawEvents(io.BytesIO(events)), None).inspect(suspects)
+    program = ProgramRecording("trainer", "trainer", seconds, condensed.history, False, 10**9, inspections=inspections)
+    return assessment.judge(NativeRun(("trainer",), (program,)))
+
+
+def judge(*series, events=b""):
+    return judge_recording(recorded(*series), len(series[0]) / 100, events)
 
 
 @st.composite
@@ -68,7 +79,6 @@ def healthy(draw, ticks):
     return [int(shape(tick)) for tick in range(ticks)]
 
 
-@needs_binutils
 @seeded
 @given(st.data(), st.integers(150, 1500), st.floats(1.5, 5), st.floats(0, 0.6))
 def test_a_leak_is_found_beside_any_healthy_pattern_and_only_then(data, ticks, per_tick, start):
@@ -80,7 +90,6 @@ def test_a_leak_is_found_beside_any_healthy_pattern_and_only_then(data, ticks, p
     assert report.bytes_per_second == pytest.approx(100 * report.allocations_per_second, rel=0.01)
 
 
-@needs_binutils
 @pytest.mark.parametrize(
     ("count", "verdict", "note"),
     [
@@ -100,7 +109,6 @@ def test_growth_that_changes_its_pace(count, verdict, note):
     assert note is None or note in report.findings[0].explanation
 
 
-@needs_binutils
 @pytest.mark.parametrize("seed", range(20))
 def test_a_leak_whose_two_stacks_take_turns_has_its_whole_rate(seed):
     turns = random.Random(seed).choices(range(8, 35), k=9)
@@ -110,23 +118,19 @@ def test_a_leak_whose_two_stacks_take_turns_has_its_whole_rate(seed):
     assert report.allocations_per_second == pytest.approx(500, rel=0.1)
 
 
-@needs_binutils
 def test_a_leak_that_slows_the_program_down():
     steps = [int(300 * math.sqrt(tick)) for tick in range(400)]
     lines = [HEADER]
     for tick, (before, after) in enumerate(itertools.pairwise(steps), 1):
         lines.append("+ 0\n+ 1\n- 1\n" * (after - before) + f"c {10 * tick:x}\n")
-    read = recording.read(io.BytesIO(gzip.compress("".join(lines).encode())), 4)
-    assert assess(read, RunFacts(Modules(), has_exited=False, free_memory=10**9)).verdict is Verdict.LEAK
+    assert judge_recording(gzip.compress("".join(lines).encode()), 4).verdict is Verdict.LEAK
 
 
-@needs_binutils
 def test_an_undecided_stack_is_named_with_what_would_decide_it():
     reason = judge([int(9000 * (1 - math.exp(-tick / 200))) for tick in range(400)]).reason
-    assert reason.startswith("Memory from `forward` was still growing") and "twice as long" in reason
+    assert reason.startswith("Memory allocated in `forward` was still growing") and "twice as long" in reason
 
 
-@needs_binutils
 def test_a_clean_report_bounds_a_drift_that_is_too_small_to_see():
     noise = random.Random(0)
     report = judge([noise.randrange(1000) + tick // 20 for tick in range(400)])
@@ -149,10 +153,9 @@ def judge_steps(choose_key, seed, warm_up=0, ticks=150):
             raw += [f"+ 64 1 {address:x}\n" for address in stored[key]]
         raw.append(f"c {10 * tick:x}\n")
         counts.append(sum(map(len, stored.values())) + warm_up * min(tick, 30))
-    return judge(counts, events=recording.RawEvents(io.BytesIO(gzip.compress("".join(raw).encode(), 1)))).verdict
+    return judge(counts, events=gzip.compress("".join(raw).encode(), 1)).verdict
 
 
-@needs_binutils
 @pytest.mark.parametrize(
     ("choose_key", "seeds", "is_leak"),
     [
@@ -167,25 +170,21 @@ def test_chance_does_not_make_a_pool_that_is_filling_look_steady(choose_key, see
     assert [seed for seed in range(seeds) if (judge_steps(choose_key, seed) is Verdict.LEAK) != is_leak] == []
 
 
-@needs_binutils
 @pytest.mark.parametrize("seed", range(5))
 def test_a_noisy_leak_is_found_after_a_warm_up_on_the_same_stack(seed):
     assert judge_steps(lambda noise, step: (step, None), seed, warm_up=1000) is Verdict.LEAK
 
 
-@needs_binutils
 def test_a_count_that_grows_is_a_leak_however_few_its_bytes():
     def report(count):
         lines = (HEADER.replace("a 64", "a 8"), *("+ 0\n" * count(tick) + f"c {10 * tick:x}\n" for tick in range(400)))
-        read = recording.read(io.BytesIO(gzip.compress("".join(lines).encode())), 4)
-        return assess(read, RunFacts(Modules(), has_exited=False, free_memory=10**9))
+        return judge_recording(gzip.compress("".join(lines).encode()), 4)
 
     leaking = report(lambda tick: tick % 10 == 0)
     assert (leaking.verdict, leaking.bytes_per_second) == (Verdict.LEAK, 80) and "140 days" in text(leaking)
     assert report(lambda tick: tick % 10 == 0 and tick < 150).verdict is Verdict.CLEAN
 
 
-@needs_binutils
 @pytest.mark.parametrize(("lost_from", "verdict"), [(0, Verdict.CLEAN), (388, Verdict.LEAK)])
 def test_only_a_lasting_loss_excuses_growth_at_the_same_rate(lost_from, verdict):
     shrinking = [400 - max(0, tick - lost_from) for tick in range(400)]
@@ -199,7 +198,6 @@ def test_small_steady_steps_are_never_taken_for_a_table():
         assert not trends.measure(list(levels)).doubles, seed
 
 
-@needs_binutils
 def test_the_time_for_which_the_program_was_stopped_does_not_count():
     report = judge([*range(0, 900, 3), *[None] * 70, *range(900, 960, 3)])
     assert report.verdict is Verdict.LEAK and report.allocations_per_second == pytest.approx(300, rel=0.02)
@@ -232,7 +230,7 @@ def test_memory_does_not_follow_the_number_of_events():
     assert peak(80_000) < 1.2 * peak(20_000)
 
 
-@needs_binutils
+@needs("binutils")
 def test_rust_names_read_as_in_the_source():
     names = {
         "_$LT$a..Graph$LT$T$GT$$u20$as$u20$a..Step$GT$::step::h0123456789abcdef": "<a::Graph<T> as a::Step>::step",

@@ -1,72 +1,35 @@
-"""`unleak native` on real programs. Their clock counts their steps, whatever the machine is doing."""
+"""`unleak native` launches and records real programs. Their clock counts their steps, whatever the machine is doing."""
 
+import gzip
 import json
 import os
 import pty
 import signal
-import subprocess
 import sys
 
 import psutil
 import pytest
 from conftest import UNLEAK
+from native.recordings import replayed
 from support.native import *
 
-
-@pytest.mark.parametrize(
-    ("mode", "expected", "holder"),
-    [
-        ("map", ("autodiff::Graph::record", "map", 1, 288), "in `graph.nodes`"),
-        ("late", ("autodiff::Graph::record", "map", 1, 288), "in `graph.nodes`"),
-        ("threads-map", ("autodiff::Graph::record", "map", 3, 3 * 288), "in `graph.nodes`"),
-        ("sawtooth-leaking", ("autodiff::Graph::record", "map", 1 / 40, 288 / 40), "in `graph.nodes`"),
-        ("cycle", ("autodiff::link", "cycle", 2, 2 * 264), "a cycle"),
-        (
-            "expressions",
-            ("autodiff::express", "expression", 101, 100 * 264),
-            "in `expressions`. The rate includes what grows with it at trainer.cpp",
-        ),
-        ("vector", ("train", "vector", 0, 8 * 248), "never shrinks, in `tape`"),
-        ("realloc", ("train", "realloc", 0, 1000), "never shrinks, in"),
-    ],
-)
-def test_cpp_leaks(workspace, trainer, mode, expected, holder):
-    outcome = native(workspace, "--", trainer, mode)
-    assert_leak(outcome, *expected)
-    assert holder in outcome.finding["explanation"]
-    milliseconds, held = outcome.finding["timeline"][-1]
-    assert milliseconds > 1200 and held > 0.4 * outcome.finding["bytes_per_second"]
+from unleak.cli.replay import replay
 
 
-@pytest.mark.parametrize(
-    "mode",
-    [
-        *("map-erased", "warm-up", "threads-map-erased", "sawtooth", "cycle-weak", "vector-cleared"),
-        *("realloc-bounded", "jump", "cache", "slow-cache", "turnover", "munmap", "expressions-dropped"),
-    ],
-)
-def test_healthy_cpp(workspace, trainer, mode):
-    assert_clean(native(workspace, "--", trainer, mode, "600"))
+def test_a_leak_is_found_and_its_log_replays_to_the_same_report(workspace, trainer):
+    outcome = native(workspace, "--log", "run.log", "--", trainer, "threads-map", STEPS)
+    assert_leak(outcome, "autodiff::Graph::record", "map", 3, 3 * 288)
+    assert "in `graph.nodes`" in outcome.finding["explanation"]
+    assert json.loads(replay(str(workspace.folder / "run.log"), "native").to_json()) == outcome.report
+    shown = workspace.unleak("report", "run.log")
+    assert shown.status == 3 and "`graph.nodes`" in shown.stdout
 
 
-REGISTER = "<server::Server<[u64; 24]> as server::Register>::register"
-
-
-@pytest.mark.parametrize(
-    ("mode", "expected"),
-    [
-        ("nodes", (REGISTER, "node", 3, 3 * 228)),
-        ("table", ("server::remember", "table", 0, 3 * 137 * 8 / 7)),
-        ("cycle", ("server::link", "cycle", 2, 2 * 48)),
-    ],
-)
-def test_rust_leaks(workspace, server, mode, expected):
-    assert_leak(native(workspace, "--", server, mode), *expected)
-
-
-@pytest.mark.parametrize("mode", ["nodes-removed", "nodes-bounded", "table-cleared", "cycle-weak", "queue"])
-def test_healthy_rust(workspace, server, mode):
-    assert_clean(native(workspace, "--", server, mode, "600"))
+def test_its_healthy_twin_is_clean_and_its_log_has_none_of_its_data(workspace, trainer):
+    workspace.environment["TOKEN"] = "x" * 20
+    outcome = native(workspace, "--log", "run.log", "--", trainer, "cache", STEPS)
+    assert (outcome.status, outcome.verdict, outcome.report["findings"]) == (0, "clean", []), outcome.stderr
+    assert b"x" * 20 not in gzip.decompress((workspace.folder / "run.log").read_bytes())
 
 
 @pytest.mark.parametrize(
@@ -77,43 +40,10 @@ def test_healthy_rust(workspace, server, mode):
     ],
 )
 def test_rust_names_without_debug_information(workspace, build, options, mode, functions):
-    outcome = native(workspace, "--", build("server.rs", "-O", *options), mode)
+    outcome = native(workspace, "--", build("server.rs", "-O", *options), mode, STEPS)
     assert [frame["function"] for frame in outcome.finding["stack"]][: len(functions)] == functions
     assert outcome.finding["blame"] is None
     assert "no line numbers" in outcome.stderr
-
-
-def test_a_stripped_program_gives_offsets_that_the_full_one_can_place(workspace, trainer):
-    subprocess.run(["strip", "-o", workspace.folder / "stripped", trainer], check=True)
-    outcome = native(workspace, "--", "./stripped", "map", "500")
-    offsets = [hex(frame["offset"]) for frame in outcome.finding["stack"]]
-    assert f"stripped+{offsets[0]}" in outcome.stderr and "no symbols" in outcome.stderr
-    assert b"Graph<long>::record" in subprocess.check_output(["addr2line", "-Cfie", trainer, *offsets])
-
-
-@pytest.mark.parametrize(
-    ("arguments", "reason"),
-    [
-        (["map", "50"], "too little to tell"),
-        (["very-late", "1000"], "from trainer.cpp:33 began to grow"),
-        (["mmap", "500"], "not through"),
-    ],
-)
-def test_what_cannot_be_told_is_inconclusive(workspace, trainer, arguments, reason):
-    outcome = native(workspace, "--strict", "--", trainer, *arguments)
-    assert (outcome.status, outcome.verdict) == (3, "inconclusive")
-    assert reason in outcome.report["reason"]
-
-
-@pytest.mark.parametrize(("mode", "functions"), [("expressions", ["autodiff::express"]), ("map-erased", [])])
-def test_a_short_run_still_points_at_what_piled_up(workspace, trainer, mode, functions):
-    outcome = native(workspace, "--", trainer, mode, "150")
-    assert (outcome.status, outcome.verdict) == (0, "inconclusive")
-    assert [note["stack"][0]["function"] for note in outcome.report["findings"]] == functions
-
-
-def test_a_pool_that_is_still_filling_is_no_leak(workspace, trainer):
-    assert native(workspace, "--", trainer, "expressions-pooled").verdict == "inconclusive"
 
 
 def test_streams_arguments_and_status_pass_through(workspace, trainer):
@@ -127,15 +57,20 @@ def test_streams_arguments_and_status_pass_through(workspace, trainer):
 
 @pytest.mark.parametrize("mode", ["map", "stubborn"])
 def test_seconds_stops_the_program_even_if_it_ignores_the_signal(workspace, trainer, mode):
-    outcome = native(workspace, "--strict", "--seconds", "1.2", "--", trainer, mode, "1000000")
-    assert outcome.status == 3 and outcome.verdict in ("leak", "inconclusive")  # by how far it came
-    assert outcome.report["seconds"] <= 1.2 and "--seconds" in outcome.report["ending"]
+    impatient = "from unleak.thresholds import stopping; stopping.QUIET_SECONDS = 0.5"
+    outcome = native_after(workspace, impatient, "--strict", "--seconds", "0.4", "--", trainer, mode, "1000000")
+    assert (outcome.status, outcome.verdict) == (3, "inconclusive")  # too short
+    assert outcome.report["seconds"] <= 0.4 and "--seconds" in outcome.report["ending"]
 
 
-def test_an_accepted_leak_is_a_note(workspace, trainer):
-    fingerprint = native(workspace, "--", trainer, "map", "400").finding["fingerprint"]
-    workspace.write(f"[tool.unleak]\nignore = ['{fingerprint}']", "pyproject.toml")
-    outcome = native(workspace, "--", trainer, "map", "400")
+def test_an_argument_with_several_lines_does_not_corrupt_the_recording(workspace, trainer):
+    outcome = native(workspace, "--", trainer, "map", STEPS, "\nimport sys\nt = 1\nc ffff\n")
+    assert_leak(outcome, "autodiff::Graph::record", "map", 1, 288)
+
+
+def test_a_leak_that_pyproject_accepts_is_a_note(workspace, trainer):
+    workspace.write(f"[tool.unleak]\nignore = ['{replayed('trainer map').finding['fingerprint']}']", "pyproject.toml")
+    outcome = native(workspace, "--", trainer, "map", STEPS)
     assert (outcome.status, [finding["severity"] for finding in outcome.report["findings"]]) == (0, ["note"])
 
 
@@ -162,17 +97,9 @@ def test_a_signal_that_nohup_ignores_still_reaches_a_program_that_wants_it(works
 
 
 def test_a_child_that_lives_on_does_not_hold_the_report_back(workspace, trainer):
-    process = start(workspace, "--", trainer, "daemon", "500")
+    process = start(workspace, "--", trainer, "daemon", STEPS)
     assert process.wait(200) == 3  # the child waits for the end of its input, which comes only now
     assert "in `graph.nodes`" in workspace.finish(process).finding["explanation"]
-
-
-def test_builds_are_compared_by_function(workspace, build, server):
-    builds = {"a": (server, "nodes"), "b": (build("server.rs", "-O", "-Csymbol-mangling-version=v0"), "nodes")}
-    for name, command in (builds | {"fixed": (server, "nodes-removed")}).items():
-        (workspace.folder / f"{name}.json").write_text(json.dumps(native(workspace, *command, "400").report))
-    outcome = workspace.unleak("report", "a.json", "b.json", "fixed.json")
-    assert outcome.status == 3 and "Leak in 2 of 3 reports" in outcome.stdout
 
 
 @pytest.mark.parametrize(
@@ -204,7 +131,7 @@ def test_wrong_usage_is_one_line_before_the_program_starts(workspace, arguments,
 
 
 def test_a_static_program_is_refused(workspace, build):
-    outcome = native(workspace, "--", build("trainer.cpp", "-static", "-pthread"), "map")
+    outcome = native(workspace, "--", build("waiter.c", "-static", "-pthread"))
     assert (outcome.status, outcome.stdout) == (2, "") and "Link it dynamically" in outcome.stderr
 
 

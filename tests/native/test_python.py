@@ -3,79 +3,56 @@
 import os
 import signal
 import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
 from support.native import *
 
-LOOP = """
-import sys, time
-import asyncio, ctypes, decimal, unittest, xml.dom.minidom
-import extension
-mode, kept = sys.argv[1], []
-libc = ctypes.CDLL(None)
-libc.malloc.restype = ctypes.c_void_p
-for step in range(600):
-    extension.forward(mode == "buffer")
-    extension.loss(mode == "object")
-    extension.call(lambda: kept.append(bytes(300)) if mode == "list" else None)
-    buffer = libc.malloc(300)
-    if mode != "ctypes":
-        libc.free(ctypes.c_void_p(buffer))
-    time.sleep(1 / 500)
-"""
+from unleak.native import program
 
 
-@pytest.fixture
-def python_loop(workspace, build):
-    include = sysconfig.get_path("include")
-    library = build("extension.c", "-O2", "-g", "-shared", "-fPIC", f"-I{include}", name="extension.so")
-    (workspace.folder / "extension.so").symlink_to(library)
-    return workspace.write(LOOP)
-
-
-def test_a_buffer_that_an_extension_forgets_behind_a_shim(workspace, python_loop):
+@pytest.fixture(scope="module")
+def four_leaks(new_workspace, build):
+    """One run with every mode of the loop, started through a shim like pyenv's."""
+    workspace = new_workspace()
     shim = script(workspace, "shims/python", f'#!/usr/bin/env bash\nexec "{sys.executable}" "$@"\n')
     workspace.environment["PATH"] = f"{os.path.dirname(shim)}:{os.environ['PATH']}"
-    outcome = native(workspace, "--", "python", python_loop, "buffer")
-    assert_leak(outcome, "forward", "buffer", 1, 400)
-    assert outcome.finding["stack"][-1]["location"]["source"] == 'extension.forward(mode == "buffer")'
+    workspace.environment["PYTHONPATH"] = os.path.dirname(build(*EXTENSION))
+    outcome = native(workspace, "--", "python", SOURCES / "extension_loop.py", "buffer", "object", "list", "ctypes")
+    assert (outcome.status, len(outcome.report["findings"]), outcome.report["limits"]) == (3, 4, []), outcome.stderr
+    return {
+        finding["stack"][0]["function"] if finding["stack"] else None: finding for finding in outcome.report["findings"]
+    }
 
 
-def test_an_object_that_an_extension_forgets_in_a_script_run_through_env(workspace, python_loop):
-    program = script(workspace, "train", f"#!/usr/bin/env {os.path.basename(sys.executable)}\n{LOOP}")
-    outcome = native(workspace, "--", "env", f"PATH={os.path.dirname(sys.executable)}", program, "object")
-    assert_leak(outcome, "loss", "object", 1, 233)
-    assert "Py_DECREF" in outcome.finding["fix"] and outcome.finding["chain"][0]["via"] == "<lost>"
+def test_a_buffer_that_an_extension_forgets(four_leaks):
+    assert_finding(four_leaks["forward"], "forward", "buffer", 1, 400)
+    assert four_leaks["forward"]["stack"][-1]["location"]["source"] == 'extension.forward("buffer" in modes)'
 
 
-def test_what_python_code_keeps_is_not_blamed_on_the_extension_that_called_it(workspace, python_loop):
-    outcome = native(workspace, "--", sys.executable, python_loop, "list")
-    assert (outcome.status, outcome.verdict, outcome.finding["stack"]) == (0, "growth", [])
-    assert "unleak run" in outcome.finding["fix"]
+def test_an_object_that_an_extension_forgets(four_leaks):
+    assert_finding(four_leaks["loss"], "loss", "object", 1, 233)
+    assert "Py_DECREF" in four_leaks["loss"]["fix"] and four_leaks["loss"]["chain"][0]["via"] == "<lost>"
 
 
-def test_a_call_through_ctypes_is_named_as_one(workspace, python_loop):
-    outcome = native(workspace, "--", sys.executable, python_loop, "ctypes")
-    assert (outcome.verdict, outcome.report["limits"]) == ("leak", [])
-    assert "through ctypes" in outcome.finding["explanation"] and "lost" in outcome.finding["explanation"]
-    assert outcome.finding["blame"]["source"] == "buffer = libc.malloc(300)"
+def test_what_python_code_keeps_is_not_blamed_on_the_extension_that_called_it(four_leaks):
+    assert four_leaks[None]["severity"] == "growth" and "unleak run" in four_leaks[None]["fix"]
 
 
-def test_a_healthy_extension(workspace, python_loop):
-    assert_clean(native(workspace, "--", sys.executable, python_loop, "healthy"))
+def test_a_call_through_ctypes_is_named_as_one(four_leaks):
+    finding = four_leaks["<module>"]
+    assert (finding["severity"], finding["blame"]["source"]) == ("leak", "buffer = libc.malloc(300)")
+    assert "through ctypes" in finding["explanation"] and "lost" in finding["explanation"]
 
 
-def test_importing_is_not_work(workspace):
-    source = """
-    import sys, time
-    sys.addaudithook(lambda event, _: event == "import" and time.sleep(0.004))
-    import numpy, rich.markdown, jinja2
-    """
-    outcome = native(workspace, "--", sys.executable, workspace.write(source))
-    assert outcome.report["seconds"] > 1
-    assert outcome.verdict == "inconclusive", outcome.stderr
+def test_env_and_the_first_line_of_a_script_are_seen_through(workspace):
+    folder, name = os.path.split(sys.executable)
+    path = script(workspace, "train", f"#!/usr/bin/env {name}\n")
+    found = program.resolve(["env", f"PATH={folder}", path, "--fast"], workspace.environment)
+    assert (found.executable, found.arguments, found.environment["PATH"]) == (
+        sys.executable,
+        (name, path, "--fast"),
+        folder,
+    )
 
 
 def test_the_line_is_the_one_whose_buffers_stay_and_the_users_own(workspace):
@@ -93,7 +70,7 @@ def test_the_line_is_the_one_whose_buffers_stay_and_the_users_own(workspace):
     # coding: latin-1
     import time, buffers
     def batches():
-        for step in range(900):
+        for step in range(600):
             yield [buffers.allocate() for _ in range(3)]
     for batch in batches():
         gradient = buffers.allocate()  # perdu, h\xe9las
@@ -120,7 +97,7 @@ def test_the_main_threads_line_is_not_blamed_for_another_thread(workspace):
             malloc(300)
             done.release()
     threading.Thread(target=work, daemon=True).start()
-    for step in range(700):
+    for step in range(500):
         turn.release(), done.acquire()
         time.sleep(1 / 500)
     """
@@ -176,12 +153,3 @@ def test_burn_0_13_leaks_into_its_server(workspace):
     assert what == "blocks made in AutodiffTensor::new" and 20 < int(count) < 210
     names = [frame["function"] for frame in outcome.finding["stack"]]
     assert not [name for name in names if "$" in name or name.startswith("_")]
-
-
-def test_burn_0_17_is_clean(workspace):
-    newer = Path(sys.prefix, "newer-burn")
-    assert newer.is_dir(), "`make test` installs it"
-    workspace.environment["PYTHONPATH"] = str(newer)
-    # The step clock counts only the pauses. If the work took far longer, the recording would seem to be cut short.
-    outcome = native(workspace, "--", sys.executable, SOURCES / "burn_training.py", "100", "0.2")
-    assert (outcome.stdout, outcome.status, outcome.verdict) == ("trained\n", 0, "clean"), outcome.stderr

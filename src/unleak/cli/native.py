@@ -10,7 +10,7 @@ from unleak.cli import outputs
 from unleak.cli.errors import UsageError
 from unleak.session import Session
 
-SUMMARY = "run any program under heaptrack, and report the memory that keeps growing and its holder"
+SUMMARY = "find leaks in a compiled program or extension, by recording its allocations with heaptrack"
 USAGE = "unleak native [OPTIONS] -- COMMAND [ARGS...]"
 EXAMPLE = "unleak native --seconds 30 -- cargo run --release"
 _MOST_SECONDS = 10**8
@@ -18,13 +18,15 @@ _MOST_SECONDS = 10**8
 
 def configure(parser: argparse.ArgumentParser) -> None:
     outputs.add_options(parser)
-    parser.add_argument("--seconds", metavar="N", type=_seconds, help="stop the program after this long")
+    outputs.add_log(parser)
+    parser.add_argument("--seconds", metavar="N", type=_seconds, help="stop the program after N seconds")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the command and its arguments")
 
 
 def execute(options: argparse.Namespace) -> int:
     # Imported late, since `unleak run` loads this module too, before it starts the program.
     from unleak.native import CannotRecord, heaptrack, program
+    from unleak.native.judge.assessment import judge
     from unleak.native.supervisor import NativeSupervisor
     from unleak.report import words
 
@@ -37,8 +39,10 @@ def execute(options: argparse.Namespace) -> int:
         recorder = heaptrack.find()
         with Session() as session:
             supervisor = NativeSupervisor(recorder, target, options.seconds, session)
-            report, ending = supervisor.run(command, accepted.fingerprints(Path.cwd()))
-            status = destination.deliver(report)
+            run, ending = supervisor.run(command, accepted.fingerprints(Path.cwd()))
+            if destination.log:
+                destination.log.add(run)
+            status = destination.deliver(judge(run))
     except (CannotRecord, accepted.BadSettings) as error:
         raise UsageError(words.printable(str(error))) from None
     return ending.status or status

@@ -38,4 +38,20 @@ def _peak(path: str) -> "PeakReport":
     return reporting.report(*events[event_log.JOB])
 
 
-_REPLAYS: dict[str, Callable[[str], "Report | PeakReport"]] = {"run": _run, "attach": _run, "peak": _peak}
+def _native(path: str) -> Report:
+    from unleak.native.events import NativeRun
+    from unleak.native.judge.assessment import judge
+
+    runs = [run for _, run in event_log.read(path, [NativeRun])]
+    try:
+        return judge(runs[0])
+    except (ValueError, ArithmeticError):
+        raise InvalidData("it is damaged: its figures do not fit together") from None
+
+
+_REPLAYS: dict[str, Callable[[str], "Report | PeakReport"]] = {
+    "run": _run,
+    "attach": _run,
+    "peak": _peak,
+    "native": _native,
+}

@@ -6,16 +6,17 @@ from dataclasses import replace
 
 from unleak.findings import Link
 from unleak.heap.shape import INTERNAL
-from unleak.native import sources, symbols
+from unleak.native import symbols
 from unleak.native.blocks import LiveBlocks
 from unleak.native.debugger import PathNames
-from unleak.native.holders import Fate, Holding, HoldingFinder
+from unleak.native.events import Fate
+from unleak.native.holders import Holding, HoldingFinder
 from unleak.native.roots import NativeRoot, Storage
 from unleak.snapshot.chains import shortened
 
 _MOST_LINKS = 10
 _ROOTLESS = {
-    Fate.LOST: Link("<lost>", "no pointer leads here"),
+    Fate.LOST: Link("<lost>", "nothing points to this memory"),
     Fate.HELD_BY_PYTHON: Link("<unnamed>", "Python object"),
 }
 # What `thread_local!` and `lazy_static!` put around a variable.
@@ -29,7 +30,7 @@ def links(holding: Holding, names: PathNames, finder: HoldingFinder, blocks: Liv
         block, made = holding.path[place], finder.made(holding.path[place])
         if made.is_python_code:
             return Link(INTERNAL, "Python objects")
-        frame = sources.frame(made.calls[0])
+        frame = made.calls[0].frame()
         what = f"{blocks_named} made in {symbols.short_function(frame.function) or frame.module}"
         fields, kind = names.hops[place] if 0 < place < len(names.hops) else ("", "")
         if "." not in fields:  # the insides of a standard container

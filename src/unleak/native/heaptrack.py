@@ -24,6 +24,7 @@ from unleak.native import CannotRecord, modules, recording, symbols
 
 _BLOCK = 1 << 18
 _PIPE_BYTES = 1 << 20
+_COMMAND = re.compile(rb"(?<=\n)X .*?(?=\nI [0-9a-f]+ [0-9a-f]+\n)", re.DOTALL)  # the system's page size follows it
 _CLOCK = re.compile(rb"c ([0-9a-f]+)\n")
 
 
@@ -38,7 +39,7 @@ class Heaptrack:
 
 
 def find() -> Heaptrack:
-    """An installation that has been seen to work, so that a long run is not lost to one that does not."""
+    """Find heaptrack and try it out, so that a broken installation does not waste a long run."""
     command = shutil.which("heaptrack")
     if command is None:
         raise CannotRecord("heaptrack is not installed. On Debian or Ubuntu: apt install heaptrack")
@@ -75,7 +76,7 @@ class Recorder:
     """Compresses one process's recording into a file. The raw events, which alone have addresses, go into another."""
 
     def __init__(self, heaptrack: Heaptrack, file: IO[bytes], raw_file: IO[bytes]) -> None:
-        self.fault = ""  # why the files are incomplete
+        self.write_error = ""  # why the files are incomplete
         self.interpreter_status = 0
         self.stacks = 0  # roughly, so far
         self._source, self._sink = os.pipe()
@@ -144,7 +145,7 @@ class Recorder:
         assert self._interpreter.stdin
         try:
             with self._interpreter.stdin as interpreter, gzip.GzipFile("", "wb", 1, raw_file) as packed:
-                for block in self._blocks():
+                for block in _with_command_on_one_line(self._blocks()):
                     interpreter.write(block)
                     packed.write(block)
         except BrokenPipeError:  # the recording ends early, which the report says
@@ -166,7 +167,18 @@ class Recorder:
             self._note(error)
 
     def _note(self, error: OSError) -> None:
-        self.fault = f"The recording could not be written: {error.strerror}. Set TMPDIR to a folder with room."
+        self.write_error = error.strerror or str(error)
+
+
+def _with_command_on_one_line(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """heaptrack writes the command line as it is, so the lines of a `python -c` script would be read as events."""
+    head = b""
+    for block in blocks:
+        head += block
+        if _COMMAND.search(head) or len(head) > _BLOCK:
+            break
+    yield _COMMAND.sub(lambda command: command[0].replace(b"\n", b" "), head, count=1)
+    yield from blocks
 
 
 def last_clock(lines: bytes, otherwise: int) -> int:

@@ -5,29 +5,21 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import NamedTuple
 
 from unleak.native.blocks import LiveBlocks
 from unleak.native.copies import MemoryCopy
+from unleak.native.events import BlamedStack, Fate
 from unleak.native.pointers import PointerSearch
 from unleak.native.roots import NativeRoot
-from unleak.native.stacks import BlamedStack
 from unleak.thresholds import native as thresholds
 
 
-class Fate(Enum):
-    HELD = auto()
-    HELD_BY_PYTHON = auto()
-    CYCLE = auto()
-    LOST = auto()
-
-
 class GrowingStacks(NamedTuple):
-    """Those of one finding's blamed line."""
+    """The call stacks that allocate at one finding's blamed line."""
 
     stacks: frozenset[int]
-    allocations: float  # that they gained. None, for a table or a buffer
+    allocations: float  # the blocks that they gained: 0 for a table or a buffer that is enlarged
 
 
 @dataclass(frozen=True)
@@ -43,14 +35,14 @@ class Holding:
 
 
 def sample(blocks: LiveBlocks, growing: GrowingStacks) -> tuple[list[int], int]:
-    """Some of the blocks that make up the growth, and the number of all."""
+    """A sample of the leaked blocks, and how many there are in all."""
     own = [block for block in blocks.growing if blocks.stacks[block] in growing.stacks]
     if not growing.allocations:
         largest = sorted(own, key=blocks.sizes.__getitem__)[-1:]
         return largest, len(largest)
     # Those that were freed later are working memory, and the oldest may be from before the growth.
     own = ([block for block in own if block in blocks.lasting] or own)[-math.ceil(growing.allocations) :]
-    return own[:: math.ceil(len(own) / thresholds.MOST_SAMPLED) or 1], len(own)
+    return own[:: math.ceil(len(own) / thresholds.MOST_BLOCKS) or 1], len(own)
 
 
 class HoldingFinder:
@@ -70,7 +62,7 @@ class HoldingFinder:
         return None if made.is_python_code else made.calls[0]
 
     def holding(self, sampled: list[int], total: int) -> Holding | None:
-        """None if they were not reached in a copy that lacks some of the memory, which proves nothing."""
+        """How most of the sampled blocks are held. None if no root leads to them but the copy is incomplete."""
         by_root: dict[Hashable, list[int]] = defaultdict(list)
         for block in sampled:
             by_root[self._root_key(block) if block in self.search.holders else None].append(block)
@@ -81,7 +73,7 @@ class HoldingFinder:
         share, root = agreeing * len(sharing) / len(sampled), self._route(path[0])[0] if key else None
         count = round(share * total)
         nbytes = count * sum(self._blocks.sizes[block] for block in sharing) // len(sharing)
-        # Python's collector links all its objects, so the way among them says nothing.
+        # Python's garbage collector links all its objects, so a path from one to another means nothing.
         objects = [place for place, block in enumerate(path[:-1]) if root and self.made(block).is_python_object]
         if objects:
             fate, root, path = Fate.HELD_BY_PYTHON, None, path[objects[-1] + 1 :]
@@ -89,19 +81,19 @@ class HoldingFinder:
         return Holding(fate, path, root, count, nbytes, len(sampled) < total, share, is_doubtful)
 
     def _root_key(self, block: int) -> Hashable:
-        """The same for all the words of one variable, for the stacks of all threads, and for all Python's objects."""
+        """Groups blocks by their root. One variable, all threads' stacks, and all Python objects each count as one."""
         root, sites = self._route(block)
         return Fate.HELD_BY_PYTHON if None in sites else (root.area.storage, root.area.module, root.symbol()[0])
 
     def _has_unlikely_word(self, path: list[int], sharing: list[int]) -> bool:
-        """Pointers to one place in most of the blocks are meant, as those of an intrusive list are."""
+        """Whether the path points into the middle of a block, unless most blocks have that, as in an intrusive list."""
         offsets = self.search.unlikely_offsets
         counts = Counter(offsets[block] for block in sharing if block in offsets)
         usual = {offset for offset, count in counts.items() if count >= max(thresholds.FEWEST_ITEMS, len(sharing) / 2)}
         return any(offsets[block] not in usual for block in path if block in offsets)
 
     def _route(self, block: int) -> tuple[NativeRoot, tuple[Hashable, ...]]:
-        """The root, and the sites on the way. Coming back to a site, as a list or a tree does, adds nothing."""
+        """The block's root, and the calls that allocated the blocks between. The nodes of a list or tree count once."""
         unknown: list[int] = []
         holder: int | NativeRoot = block
         while isinstance(holder, int) and holder not in self._routes:
@@ -115,7 +107,7 @@ class HoldingFinder:
         return self._routes[block]
 
     def _path(self, sharing: list[int]) -> list[int]:
-        """The shortest of those that go the most usual way."""
+        """The shortest path among those that take the most common route."""
 
         def way(block: int) -> Hashable:
             root, sites = self._route(block)
@@ -128,9 +120,9 @@ class HoldingFinder:
         return path[::-1]
 
     def _unreached(self, sharing: list[int]) -> tuple[Fate, list[int], float]:
-        """With the share of the blocks that have this fate."""
+        """For blocks that no root leads to: whether most are in a cycle or lost, a typical path, and their share."""
         found: dict[Fate, list[list[int]]] = defaultdict(list)
-        examined = sharing[:: math.ceil(len(sharing) / thresholds.MOST_UNREACHED)]
+        examined = sharing[:: math.ceil(len(sharing) / thresholds.MOST_CYCLE_SEARCHES)]
         for block in examined:
             cycle = self.search.cycle_above(block, lambda member: self.made(member).is_counted)
             found[Fate.CYCLE if cycle else Fate.LOST].append(cycle or self.search.lost_path(block))

@@ -1,7 +1,7 @@
 """Searches a copy for what points to a block. There are no types, so any aligned word may be a pointer.
 
-Some such words are stale. So the search takes the cheapest path to each block, where a word that points to an unlikely
-place in a block is dear. One stale word then captures only the blocks that are close to it, and not all it reaches.
+Some such words are stale. So the search takes the cheapest path to each block, and a word that points to an unlikely
+place in a block costs more. One stale word then captures only the blocks close to it, and not all that it reaches.
 """
 
 import functools
@@ -92,9 +92,9 @@ class PointerSearch:
         """The nearest blocks that lead to an unreached one, each with the block that it points to on the way."""
         seen: set[int] = set()
         queue = deque([block])
-        while queue and len(seen) < thresholds.MOST_REFERRERS:
+        while queue and len(seen) < thresholds.MOST_BLOCKS:
             below = queue.popleft()
-            for holder in self._referrers.get(below, ())[: thresholds.MOST_REFERRERS]:
+            for holder in self._referrers.get(below, ())[: thresholds.MOST_BLOCKS]:
                 if holder not in seen:
                     seen.add(holder)
                     queue.append(holder)
@@ -103,7 +103,8 @@ class PointerSearch:
     def cycle_above(self, block: int, preferred: Callable[[int], bool]) -> list[int]:
         """The members of a short cycle that holds an unreached block, each pointing to the next. Or none."""
         candidates = list(dict.fromkeys([block, *(holder for holder, _ in self._above(block))]))
-        for member in sorted(candidates, key=lambda candidate: not preferred(candidate))[: thresholds.MOST_MEMBERS]:
+        candidates.sort(key=lambda candidate: not preferred(candidate))
+        for member in candidates[: thresholds.MOST_CYCLE_SEARCHES]:
             onward = _until(self._above(member), member)
             # A plain block that points to itself is the head of an empty list.
             if member in onward and (onward[member] != member or preferred(member)):

@@ -6,8 +6,8 @@ from collections import Counter
 
 import psutil
 
+from unleak.native.events import ChildUsage
 from unleak.native.modules import Modules
-from unleak.thresholds import native as thresholds
 
 
 class RunningProcess:
@@ -53,12 +53,6 @@ class RunningProcess:
             return []
 
     @property
-    def child(self) -> str:
-        """The name that was seen most often, if there were children for most of the run or they did most work."""
-        if self._looks_with_children <= thresholds.CHILD_PRESENT_SHARE * self._looks and not self.children_worked_more:
-            return ""
-        return max(self._names, key=self._names.__getitem__, default="a child process")
-
-    @property
-    def children_worked_more(self) -> bool:
-        return self._child_seconds > thresholds.CHILD_CPU_FACTOR * self._own_seconds + thresholds.CHILD_CPU_SECONDS
+    def children(self) -> ChildUsage:
+        name = max(self._names, key=self._names.__getitem__, default="")
+        return ChildUsage(name, self._looks_with_children / max(1, self._looks), self._child_seconds, self._own_seconds)

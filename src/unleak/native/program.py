@@ -83,7 +83,7 @@ def resolve(command: Sequence[str], environment: Mapping[str, str]) -> Program:
             if not found.is_wrapper:
                 check_linking(path, arguments[0])
             return found
-    raise CannotRecord(f"cannot run {command[0]}: it leads from one script to another without end")
+    raise CannotRecord(f"cannot run {command[0]}: its #! lines lead from one script to another without end")
 
 
 def _find(name: str, environment: Mapping[str, str]) -> str:
@@ -136,7 +136,7 @@ def check_linking(path: str, name: str) -> None:
         if len(header) < 64 or not header.startswith(b"\x7fELF"):
             raise CannotRecord(f"cannot run {name}: it is neither a Linux executable nor a script with a #! line")
         if header[4] != 2:
-            raise CannotRecord(f"{name} is a 32-bit program, which this heaptrack cannot enter. Build it for 64 bits")
+            raise CannotRecord(f"{name} is a 32-bit program, which heaptrack cannot record. Build it for 64 bits")
         table, entry_size, entries = struct.unpack_from("=32xQ14xHH", header)
         file.seek(min(table, os.path.getsize(path)))
         segments = [file.read(entry_size)[:4] for _ in range(entries)]

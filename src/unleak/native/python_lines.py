@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 from unleak.agent.line_marks import LINE_BITS, MARK
 from unleak.findings import Frame, Location
 from unleak.frameworks import FRAMEWORK_PACKAGES
-from unleak.native.stacks import BlamedStack, NativeCall
+from unleak.native.events import BlamedStack, NativeCall
 from unleak.thresholds import native as thresholds
 
 _ALLOCATE, _FREE, _CLOCK = b"+-c"
@@ -39,7 +39,7 @@ class PythonLine(NamedTuple):
 
 
 def read_calls(file: IO[bytes]) -> list[PythonCall]:
-    """They are numbered from 1."""
+    """The Python calls that the marks refer to, numbered from 1."""
     file.seek(0)
     calls = []
     with contextlib.suppress(EOFError, ValueError, TypeError):
@@ -55,7 +55,7 @@ def usual_callers(
     last_millisecond: int,
     blamed: Callable[[int], BlamedStack],
 ) -> list[tuple[PythonLine, ...]]:
-    """For each site, innermost first and out to the user's own line. Empty unless most of its lasting blocks agree."""
+    """For each native call, the Python stack under which most of its leaked blocks were allocated, if there is one."""
     votes: dict[NativeCall, Counter[tuple[PythonLine, ...]]] = defaultdict(Counter)
     for (stack, place), count in Counter(_lasting(lines, last_millisecond)).items():
         if (made := blamed(stack)).calls[0] in sites and not made.is_in_python_thread:
@@ -64,7 +64,7 @@ def usual_callers(
 
 
 def _lasting(lines: Iterable[bytes], last_millisecond: int) -> Iterable[tuple[int, int]]:
-    """The stack and the place of each block that was made in a window and never freed."""
+    """The native stack and the Python line of each block that was allocated while lines were marked, and kept."""
     live: dict[bytes, tuple[int, int]] = {}
     place, mark_length = 0, len(b"- %x" % MARK)
     for line in lines:

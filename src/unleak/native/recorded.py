@@ -1,36 +1,29 @@
-"""One program under heaptrack: all that is gathered while it runs, and the report that is made of it."""
+"""Records one program under heaptrack, and turns what was gathered into a `ProgramRecording`."""
 
 import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
 from typing import IO
 
 from unleak.agent import variables
-from unleak.findings import Report
 from unleak.native import recording
-from unleak.native.assessment import RunFacts, assess
 from unleak.native.copier import Copier
+from unleak.native.events import ProgramRecording
 from unleak.native.heaptrack import Heaptrack, Recorder
+from unleak.native.history import CondensedRecording
+from unleak.native.judge.suspects import suspected_leaks
 from unleak.native.process import RunningProcess
 from unleak.native.program import Program
 from unleak.native.progress import reading_bar
-from unleak.native.recording import RawEvents, Recording
+from unleak.native.recording import RawEvents
 from unleak.native.scan import MemoryScan
 from unleak.process.meters import free_memory
-from unleak.thresholds import native as thresholds
-
-IN_FRONT = "Put `unleak native --` directly in front of the program that does the work."
-_CLOSED = (
-    "That happens when a program closes heaptrack's file descriptor, or is setuid. Run it in the foreground, without "
-    "special privileges."
-)
 
 
 class RecordedProgram:
-    """Start it with `environment`, and then call `start`."""
+    """Launch the program with `environment`, and then call `start` with its process id."""
 
     def __init__(self, heaptrack: Heaptrack, program: Program) -> None:
         self.program = program
@@ -62,7 +55,7 @@ class RecordedProgram:
             self.copier.copy_if_due()
 
     def end(self, most_seconds: float) -> None:
-        """What it does from now on is not judged."""
+        """Mark the end of the run. What the program does after this is not judged."""
         if self.seconds is None:
             self.seconds = min(time.monotonic() - self._started, most_seconds)
 
@@ -70,38 +63,34 @@ class RecordedProgram:
         self.recorder.finish()
         self._resources.close()
 
-    def report(
-        self, has_exited: bool, was_stopped: bool, accepted: frozenset[str], goes_on: Callable[[], bool]
-    ) -> Report:
+    def read(
+        self, has_exited: bool, was_stopped: bool, accepted: Collection[str], goes_on: Callable[[], bool]
+    ) -> ProgramRecording:
+        """Read what heaptrack wrote, and inspect the leaks that the judge suspects. `goes_on` is False after Ctrl-C."""
         self.recorder.finish()
         seconds = self.seconds or 0.0
         # What a program frees as it exits is worth reading, unless it was told to stop and may have idled.
         with _progress(self._file, goes_on) as keep_going:
-            recorded = recording.read(self._file, seconds + (0 if was_stopped else 0.1), keep_going)
-        unrecorded = self.recorder.fault or self._unrecorded(recorded, seconds, not goes_on())
+            raw = recording.read(self._file, seconds + (0 if was_stopped else 0.1), keep_going)
+        was_interrupted = not goes_on()
+        condensed = CondensedRecording(raw, self.process.modules)
         with _progress(self._events, goes_on) as keep_going:
-            events, has_exited = RawEvents(self._events, keep_going), has_exited and not unrecorded
-            scan = MemoryScan(self.copier, events, self._python_calls)
-            facts = RunFacts(self.process.modules, has_exited, free_memory(), unrecorded, accepted, events, scan)
-            report, child = assess(recorded, facts), self.process.child
-        missing = unrecorded or (child and f"Child processes, such as {child}, were not recorded.")
-        return replace(report, limits=(*report.limits, missing)) if missing and missing != report.reason else report
-
-    def _unrecorded(self, recorded: Recording, seconds: float, is_interrupted: bool) -> str:
-        name, covered, process = self.program.name, recorded.milliseconds / 1000, self.process
-        if process.successor:
-            return f"{name} handed over to {process.successor}, where heaptrack does not follow. {IN_FRONT}"
-        latest = recorded.intervals[len(recorded.intervals) // 2 :]
-        is_idle = sum(interval.allocations for interval in latest) < thresholds.IDLE_ALLOCATIONS * len(latest)
-        if process.child and (is_idle or process.children_worked_more):
-            return f"{name} left the work to {process.child}, where heaptrack does not follow. {IN_FRONT}"
-        if is_interrupted:
-            return f"Reading was interrupted after {covered:.1f} s of the recording. Run it again and let it finish."
-        if covered < thresholds.RECORDED_SHARE * seconds - thresholds.UNFLUSHED_SECONDS:
-            status = self.recorder.interpreter_status
-            cause = f"heaptrack's interpreter failed, with status {status}. Run it again." if status else _CLOSED
-            return f"The recording ends after {covered:.1f} s of {seconds:.1f} s. {cause}"
-        return ""
+            scan = MemoryScan(condensed, self.copier, RawEvents(self._events, keep_going), self._python_calls)
+            inspections = scan.inspect(suspected_leaks(condensed.history, accepted))
+        return ProgramRecording(
+            self.program.name,
+            self.program.label,
+            seconds,
+            condensed.history,
+            has_exited=has_exited,
+            free_memory=free_memory(),
+            successor=self.process.successor,
+            children=self.process.children,
+            write_error=self.recorder.write_error,
+            interpreter_status=self.recorder.interpreter_status,
+            was_interrupted=was_interrupted,
+            inspections=inspections,
+        )
 
 
 @contextlib.contextmanager

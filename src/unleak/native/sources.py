@@ -1,23 +1,23 @@
 """Finds the source line of a call."""
 
-import itertools
+import functools
 import os
 from pathlib import Path
 
-from unleak.findings import Frame, Location
-from unleak.native.stacks import NativeCall
+from unleak.findings import Location
 
 
-def frame(call: NativeCall) -> Frame:
-    location = _locate(call) if call.file and call.line else None
-    return Frame(call.function, os.path.basename(call.module), location, call.offset)
+def locate(module: str, file: str, line: int) -> Location:
+    path, lines = _read(module, file)
+    return Location(path, line, lines[line - 1].strip() if line <= len(lines) else "")
 
 
-def _locate(call: NativeCall) -> Location:
+@functools.cache
+def _read(module: str, file: str) -> tuple[str, list[str]]:
     """Cargo's paths are relative to the project, which is some folder above the executable."""
-    for folder in (*Path(os.path.realpath(call.module)).parents, Path()):
-        path = os.path.normpath(folder / call.file)
+    for folder in (*Path(os.path.realpath(module)).parents, Path()):
+        path = os.path.normpath(folder / file)
         if os.path.isfile(path) and os.access(path, os.R_OK):
             with open(path, encoding="utf-8", errors="replace") as text:
-                return Location(path, call.line, next(itertools.islice(text, call.line - 1, None), "").strip())
-    return Location(os.path.normpath(call.file), call.line)
+                return path, text.readlines()
+    return os.path.normpath(file), []

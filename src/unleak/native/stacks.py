@@ -4,14 +4,16 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
-from unleak.native import modules, symbols
+from unleak.native import modules, sources, symbols
+from unleak.native.events import BlamedStack, NativeCall
 from unleak.native.modules import Modules
 from unleak.native.program import PYTHON
 from unleak.native.recording import Recording
 
+_MOST_CALLS = 8
 _PYTHON_MODULE = re.compile(rf"(?:^|/)(?:lib)?{PYTHON.pattern}(?:\.so[\d.]*)?$|/lib-dynload/")
 _FOREIGN_CALLER = re.compile(r"(?:^|/)(?:libffi|_ctypes|_cffi_backend)[.-][^/]*$")
 _RUNTIME_MODULE = re.compile(
@@ -40,35 +42,26 @@ class Owner(Enum):
     PYTHON = auto()
 
 
-@dataclass(frozen=True)
-class NativeCall:
-    function: str  # empty without symbols
+class _RawFrame(NamedTuple):
+    function: str
     module: str
     file: str
     line: int
     owner: Owner
-    offset: int | None  # within the module, for a function that has no name
+    offset: int | None
     is_rust: bool
 
-
-@dataclass(frozen=True)
-class BlamedStack:
-    """Where one stack's memory is asked for."""
-
-    calls: tuple[NativeCall, ...]  # the blamed one, then its callers
-    is_python_object: bool
-    is_python_code: bool  # no extension asked for it
-    is_foreign_call: bool  # from Python, of a function that left no frame
-    is_hash_table: bool
-    is_counted: bool  # it belongs to a reference-counted pointer
-    is_in_python_thread: bool  # other than the main one
+    def call(self) -> NativeCall:
+        location = sources.locate(self.module, self.file, self.line) if self.file and self.line else None
+        return NativeCall(self.function, self.module, location, self.offset, self.is_rust)
 
 
 class Stacks:
     def __init__(self, recording: Recording, loaded: Modules, stacks: Iterable[int]) -> None:
-        """The names of those stacks are decoded all at once, which is quicker."""
+        """The names in `stacks` are demangled up front, because one call of the demangler is quicker than many."""
         self._recording, self._loaded = recording, loaded
         self._calls_at = functools.cache(self._read_address)
+        self._call = functools.cache(_RawFrame.call)
         self._unnamed = functools.cache(self._look_up)
         addresses = {index for stack in stacks for index in recording.addresses_of(stack)}
         names = [*recording.texts, *(self._unnamed(index)[1] for index in addresses)]
@@ -91,8 +84,9 @@ class Stacks:
         own = list(dict.fromkeys(own))  # recursion is shown once
         is_python_object = bool(calls) and calls[0].owner is Owner.PYTHON
         inner = native[: native.index(own[0])] if own else []
+        shown = own or [call for call in native if call.function][:1] or calls[:1] or self._calls_at(0)
         return BlamedStack(
-            tuple(own or [call for call in native if call.function][:1] or calls[:1] or self._calls_at(0)),
+            tuple(map(self._call, shown[:_MOST_CALLS])),
             is_python_object,
             is_python_code=is_python_object and not own,
             is_foreign_call=not own and any(_FOREIGN_CALLER.search(call.module) for call in native),
@@ -101,8 +95,8 @@ class Stacks:
             is_in_python_thread=_is_in_python_thread(calls),
         )
 
-    def _read_address(self, address: int) -> list[NativeCall]:
-        """Several calls, where the compiler has inlined some."""
+    def _read_address(self, address: int) -> list[_RawFrame]:
+        """The frames at one code address: several, if the compiler has inlined calls there."""
         texts = self._recording.texts
         _, module, *numbers = self._recording.addresses[address]
         numbers = numbers if len(numbers) >= 3 else [*numbers, 0, 0, 0][:3]
@@ -116,11 +110,11 @@ class Stacks:
             function = function if is_rust else symbols.without_parameters(function)
             offset = None if function else self._unnamed(address)[0]
             owner = _owner(function, texts[module], texts[file], is_rust)
-            calls.append(NativeCall(function, texts[module], texts[file], line, owner, offset, is_rust))
+            calls.append(_RawFrame(function, texts[module], texts[file], line, owner, offset, is_rust))
         return calls
 
 
-def _is_in_python_thread(calls: list[NativeCall]) -> bool:
+def _is_in_python_thread(calls: list[_RawFrame]) -> bool:
     return any(call.owner is Owner.PYTHON for call in calls) and any(c.function == "start_thread" for c in calls[-3:])
 
 

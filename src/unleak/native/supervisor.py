@@ -1,19 +1,16 @@
-"""Runs a command until it ends or its time is up, and reports on the program that did its work."""
+"""Runs a command until it ends or its time is up, and records the programs that did its work."""
 
 import math
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
-from unleak.findings import Report, Verdict
+from unleak.native.events import NativeRun, ProgramRecording
 from unleak.native.following import Follower
 from unleak.native.heaptrack import Heaptrack
 from unleak.native.program import Program
-from unleak.native.recorded import IN_FRONT, RecordedProgram
+from unleak.native.recorded import RecordedProgram
 from unleak.session import Ending, Session
 from unleak.thresholds import native as thresholds
-
-_GRAVEST_FIRST = (Verdict.LEAK, Verdict.GROWTH, Verdict.INCONCLUSIVE, Verdict.CLEAN)
 
 
 class NativeSupervisor:
@@ -26,7 +23,7 @@ class NativeSupervisor:
         self._follower = Follower(self._enter)
         self._is_interrupted = False
 
-    def run(self, command: Sequence[str], accepted: frozenset[str]) -> tuple[Report, Ending]:
+    def run(self, command: Sequence[str], accepted: frozenset[str]) -> tuple[NativeRun, Ending]:
         session = self._session
         try:
             self._launch()
@@ -39,12 +36,14 @@ class NativeSupervisor:
                 session.wait(meanwhile=self._watch)
                 session.await_cleanup(self._watch)
             session.on_signal = self._interrupt
-            report = self._report(session.status or 0, accepted)
+            programs = self._read(accepted)
         finally:
             for recorded in self._programs:
                 recorded.close()
         ending = session.finish()
-        return replace(report, command=tuple(command), ending=str(ending)), ending
+        wrapper = self._target.name if self._target.is_wrapper else ""
+        run = NativeRun(tuple(command), programs, wrapper, self._follower.fault, str(ending), tuple(sorted(accepted)))
+        return run, ending
 
     def _launch(self) -> None:
         target, session = self._target, self._session
@@ -73,7 +72,7 @@ class NativeSupervisor:
         return has_news
 
     def _ended(self, recorded: RecordedProgram) -> None:
-        """A script may start thousands. Of those that are too brief for a verdict, only the longest is kept."""
+        """A script may start thousands of programs, so keep only the longest of those too brief for a verdict."""
         recorded.end(self._seconds or math.inf)
         recorded.recorder.finish()
         brief = [p for p in self._programs if p.seconds is not None and p.seconds < thresholds.FEWEST_SECONDS]
@@ -84,25 +83,14 @@ class NativeSupervisor:
     def _interrupt(self, number: int) -> None:
         self._is_interrupted |= number in (signal.SIGINT, signal.SIGTERM)
 
-    def _report(self, status: int, accepted: frozenset[str]) -> Report:
-        name = self._target.name
-        if not self._programs:
-            cause = (
-                f"could not be followed: {fault}" if (fault := self._follower.fault) else "started nothing to record"
-            )
-            return Report(Verdict.INCONCLUSIVE, reason=f"{name} {cause}. {IN_FRONT}", seconds=0)
+    def _read(self, accepted: frozenset[str]) -> tuple[ProgramRecording, ...]:
+        """The recordings of the longest program, and of any other that ran for long enough to be judged."""
         longest = sorted(self._programs, key=lambda recorded: -(recorded.seconds or 0))
         judged = [p for p in longest if p is longest[0] or (p.seconds or 0) >= thresholds.FEWEST_SECONDS]
-        reports, was_stopped = [], self._session.is_stopping
+        recordings, status, was_stopped = [], self._session.status or 0, self._session.is_stopping
         for recorded in judged:
-            # Of a program that is not our child we learn no status, so the wrapper's stands in.
+            # Only our own child's exit status is known. For a program behind a wrapper, the wrapper's stands in.
             is_ours = recorded.process.pid == self._session.pid
             has_exited = (status >= 0 if is_ours else status == 0) and not was_stopped
-            report = recorded.report(has_exited, was_stopped, accepted, lambda: not self._is_interrupted)
-            reports.append((recorded.program.label, report))
-        (label, report), *others = sorted(reports, key=lambda pair: _GRAVEST_FIRST.index(pair[1].verdict))
-        if not self._target.is_wrapper:
-            return report
-        also = ", ".join(dict.fromkeys(f"{other} ({theirs.verdict})" for other, theirs in others))
-        remark = f"This is about {label}, which {name} started." + (f" It also ran {also}." if others else "")
-        return replace(report, limits=(*report.limits, remark))
+            recordings.append(recorded.read(has_exited, was_stopped, accepted, lambda: not self._is_interrupted))
+        return tuple(recordings)

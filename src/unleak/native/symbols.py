@@ -7,7 +7,7 @@ and their hash. Those are put back as they were, so that the demangler can decod
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 DEMANGLER = "c++filt"
 _HALF_DECODED = re.compile(r"([\w$.:]+::h[0-9a-f]{16})(?: \[clone .*\]|\..*)?", re.ASCII)
@@ -28,15 +28,16 @@ def is_rust(name: str) -> bool:
 
 def readable(names: Sequence[str]) -> list[str]:
     symbols = {name: symbol for name in names if (symbol := _mangled(name))}
-    # A session of its own, since Ctrl-C asks for the report sooner and must not cost it its names.
-    answer = subprocess.run(
-        [DEMANGLER, "--no-verbose"],
-        input="\n".join(symbols.values()).encode(),
-        capture_output=True,
-        start_new_session=True,
-    )
-    decoded = dict(zip(symbols, os.fsdecode(answer.stdout).splitlines(), strict=False))
+    decoded = dict(zip(symbols, _demangled(symbols.values()) if symbols else (), strict=False))
     return [_C_CLONE.sub(r"\1", _CPP_DECORATION.sub("", decoded.get(name, name))) for name in names]
+
+
+def _demangled(symbols: Iterable[str]) -> list[str]:
+    # In a session of its own, so that Ctrl-C, which only asks for the report sooner, does not kill it.
+    command, text = [DEMANGLER, "--no-verbose"], "\n".join(symbols).encode()
+    return os.fsdecode(
+        subprocess.run(command, input=text, capture_output=True, start_new_session=True).stdout
+    ).splitlines()
 
 
 def readable_variable(symbol: str) -> str:

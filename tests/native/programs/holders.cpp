@@ -1,4 +1,5 @@
-// Each mode keeps its nodes in another way. Usage: holders MODE [fixed], for 600 steps at 500 a second.
+// Each mode keeps its nodes in another way. Usage: holders MODE... [fixed], for 450 steps at 500 a second.
+// Modes that allocate in different functions can run together, and give one finding each.
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -7,10 +8,13 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <thread>
 #include <unordered_map>
 #include <vector>
+
+void* volatile escaped;
 
 namespace engine {
 
@@ -39,56 +43,56 @@ __attribute__((noinline)) void capture(const std::shared_ptr<Node>& node, bool i
     else node->backward = [node] {};  // the closure's line
 }
 
-}  // namespace engine
+__attribute__((noinline)) void enter(long key) { session.graph->nodes[key] = shared(); }
+__attribute__((noinline)) void record(long key) { tape.resize(key), tape.push_back(std::make_unique<Node>()); }
 
-void* volatile escaped;
-
-template <typename Step>
-__attribute__((always_inline)) inline void train(bool is_fixed, Step run) {
-    timespec pause{0, 2000000};
-    for (long step = 0; step < 600; step++) {
-        run(is_fixed ? step % 10 : step);
-        clock_nanosleep(CLOCK_MONOTONIC, 0, &pause, nullptr);
-    }
+__attribute__((noinline)) void enqueue(std::list<std::shared_ptr<Node>>& queue, long key) {
+    queue.resize(key), queue.push_back(std::make_shared<Node>());
 }
+
+__attribute__((noinline)) void lose(bool is_fixed) {
+    auto* batch = new std::vector<double>(100);
+    escaped = batch;
+    if (is_fixed) delete batch;
+}
+
+__attribute__((noinline)) void point_inside(long key) {
+    static std::vector<double*> middles;
+    middles.push_back(&(new Node())->saved[5 + key % 7]);
+}
+
+__attribute__((noinline)) void fill(std::unique_ptr<Node>& slot) { slot = std::make_unique<Node>(); }
+
+}  // namespace engine
 
 int main(int count, char** arguments) {
     using namespace engine;
-    std::string mode = arguments[1];
-    bool is_fixed = count > 2;
+    const long steps = 450;
+    std::set<std::string> modes(arguments + 1, arguments + count);
+    bool is_fixed = modes.count("fixed");
     std::map<long, std::unique_ptr<Node>> cache;
     std::list<std::shared_ptr<Node>> queue;
-    auto record = [](long key) { tape.resize(key), tape.push_back(unique()); };
-    if (mode == "static") train(is_fixed, [](long key) { session.graph->nodes[key] = shared(); });
-    if (mode == "thread-local") train(is_fixed, record);
-    if (mode == "worker") std::thread([&] { train(is_fixed, record); }).join();
-    if (mode == "list") train(is_fixed, [&](long key) { queue.resize(key), queue.push_back(shared()); });
-    if (mode == "local" || mode == "stale") {
-        train(is_fixed, [&](long key) {
-            cache[key] = unique();
-            if (mode == "stale" && key == 5) escaped = &*cache.find(key);  // from here, all of the tree can be reached
-        });
-    }
-    if (mode == "cycle") train(is_fixed, [&](long) { capture(shared(), is_fixed); });
-    if (mode == "lost") {
-        train(is_fixed, [&](long) {
-            auto* batch = new std::vector<double>(100);
-            escaped = batch;
-            if (is_fixed) delete batch;
-        });
-    }
-    if (mode == "large") {
-        std::map<long, std::string> batches;
-        train(is_fixed, [&](long key) { batches[key].assign(120000, 'x'); });
-    }
-    if (mode == "inside") {
-        static std::vector<double*> middles;
-        train(is_fixed, [&](long key) { middles.push_back(&unique().release()->saved[5 + key % 7]); });
-    }
-    if (mode == "mapped") {
-        auto* slots = static_cast<std::unique_ptr<Node>*>(
-            mmap(nullptr, 1 << 16, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
-        train(is_fixed, [&](long key) { slots[key] = unique(); });
-        for (long key = 0; key < 600; key++) slots[key].reset();
-    }
+    std::map<long, std::string> batches;
+    auto* slots = static_cast<std::unique_ptr<Node>*>(
+        mmap(nullptr, 1 << 16, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+    auto train = [&]() __attribute__((always_inline)) {
+        timespec pause{0, 2000000};
+        for (long step = 0; step < steps; step++) {
+            long key = is_fixed ? step % 10 : step;
+            if (modes.count("static")) enter(key);
+            if (modes.count("thread-local") || modes.count("worker")) record(key);
+            if (modes.count("list")) enqueue(queue, key);
+            if (modes.count("local") || modes.count("stale")) cache[key] = unique();
+            if (modes.count("stale") && key == 5) escaped = &*cache.find(key);  // from here, all of the tree can be reached
+            if (modes.count("cycle")) capture(shared(), is_fixed);
+            if (modes.count("lost")) lose(is_fixed);
+            if (modes.count("large")) batches[key].assign(160000, 'x');
+            if (modes.count("inside") && step == key) point_inside(key);
+            if (modes.count("mapped")) fill(slots[key]);
+            clock_nanosleep(CLOCK_MONOTONIC, 0, &pause, nullptr);
+        }
+    };
+    if (modes.count("worker")) std::thread(train).join();
+    else train();
+    for (long key = 0; key < steps; key++) slots[key].reset();
 }

@@ -1,4 +1,5 @@
-//! Each mode keeps its nodes in another way. Usage: holders MODE [fixed], for 600 steps at 500 a second.
+//! Each mode keeps its nodes in another way. Usage: holders MODE... [fixed], for 450 steps at 500 a second.
+//! Modes that allocate in different functions can run together, and give one finding each.
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::hint::black_box;
@@ -32,6 +33,32 @@ fn boxed(id: u64) -> Box<Node> {
     Box::new([id; 12])
 }
 
+#[inline(never)]
+fn register(key: u64, step: u64) {
+    let mut server = SERVER.get_or_init(Default::default).lock().unwrap();
+    server.name = format!("step {step}");
+    server.graph.nodes.insert(key, shared(step));
+}
+
+#[inline(never)]
+fn order(key: u64) {
+    ORDERED.lock().unwrap().insert(key, Box::new([key; 12]));
+}
+
+#[inline(never)]
+fn record(key: u64) {
+    let node = taped(key);
+    TAPE.with(|tape| {
+        tape.borrow_mut().truncate(key as usize);
+        tape.borrow_mut().push(node);
+    })
+}
+
+#[inline(never)]
+fn taped(id: u64) -> Box<Node> {
+    Box::new([id + 1; 12])
+}
+
 #[derive(Default)]
 struct Layer {
     outputs: Vec<Arc<Output>>,
@@ -56,34 +83,30 @@ struct Step {
 }
 
 fn main() {
-    let arguments: Vec<String> = std::env::args().collect();
-    let (mode, is_fixed) = (arguments[1].as_str(), arguments.len() > 2);
+    let modes: Vec<String> = std::env::args().skip(1).collect();
+    let is_fixed = modes.iter().any(|mode| mode == "fixed");
     let mut history = VecDeque::new();
     let mut last: Option<Box<Step>> = None;
     std::thread::sleep(Duration::from_nanos(1)); // the first sleep starts the tests' clock
     let start = Instant::now();
-    for step in 0..600 {
+    for step in 0..450 {
         let key = if is_fixed { step % 10 } else { step };
-        match mode {
-            "static" => {
-                let mut server = SERVER.get_or_init(Default::default).lock().unwrap();
-                server.name = format!("step {step}");
-                server.graph.nodes.insert(key, shared(step));
+        for mode in &modes {
+            match mode.as_str() {
+                "static" => register(key, step),
+                "tree" => order(key),
+                "thread-local" => record(key),
+                "local" => {
+                    history.truncate(key as usize);
+                    history.push_back(boxed(step));
+                }
+                "list" => last = Some(Box::new(Step { _saved: [step; 12], _before: last.take().filter(|_| key > 0) })),
+                "cycle" => forward(is_fixed),
+                "lost" if is_fixed => drop(black_box(boxed(step))),
+                "lost" => std::mem::forget(black_box(boxed(step))),
+                "fixed" => {}
+                _ => panic!("unknown mode"),
             }
-            "tree" => drop(ORDERED.lock().unwrap().insert(key, boxed(step))),
-            "thread-local" => TAPE.with(|tape| {
-                tape.borrow_mut().truncate(key as usize);
-                tape.borrow_mut().push(boxed(step));
-            }),
-            "local" => {
-                history.truncate(key as usize);
-                history.push_back(boxed(step));
-            }
-            "list" => last = Some(Box::new(Step { _saved: [step; 12], _before: last.take().filter(|_| key > 0) })),
-            "cycle" => forward(is_fixed),
-            "lost" if is_fixed => drop(black_box(boxed(step))),
-            "lost" => std::mem::forget(black_box(boxed(step))),
-            _ => panic!("unknown mode"),
         }
         std::thread::sleep(Duration::from_millis(2 * step).saturating_sub(start.elapsed()));
     }

@@ -114,7 +114,7 @@ void train(const std::string& mode, long steps) {
         }
         escaped = text;
         end_step(step);
-        if (mode == "map" && step == 750 && steps > 100000) std::cout << "working" << std::endl;
+        if (mode == "map" && step == 450 && steps > 100000) std::cout << "working" << std::endl;
     }
     free(text);
 }

@@ -32,7 +32,7 @@ int main(void) {
     pthread_create(&sender, NULL, send_signals, NULL);
     sigset_t none;
     sigemptyset(&none);
-    for (int round = 0; round < 20; round++) {
+    for (int round = 0; round < 12; round++) {
         interruptions += sigtimedwait(&none, NULL, &(struct timespec){0, 100000000}) < 0 && errno == EINTR;
     }
     is_over = 1;

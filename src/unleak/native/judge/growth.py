@@ -1,4 +1,4 @@
-"""Finds the call stacks whose live memory grows, and gathers them by the function that asks for it."""
+"""Finds the call stacks whose allocated memory grows, and groups those that have one cause."""
 
 import itertools
 import math
@@ -6,25 +6,24 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from unleak.native import trends
-from unleak.native.history import StackHistory
-from unleak.native.modules import Modules
-from unleak.native.recording import Recording
-from unleak.native.stacks import BlamedStack, Stacks
-from unleak.native.trends import StackTrend
+from unleak.native.events import AllocationHistory, BlamedStack
+from unleak.native.judge import trends
+from unleak.native.judge.held import change_count, gained, held_by
+from unleak.native.judge.trends import StackTrend
 from unleak.series import Answer
 from unleak.thresholds import native as thresholds
+from unleak.thresholds.series import ENOUGH_RISES
 
 
 @dataclass(frozen=True)
 class StackGrowth:
-    """Of one stack, or of several that show it only together. Its trend counts in working intervals."""
+    """The growth of one call stack, or of several whose growth shows only in their sum."""
 
     stacks: tuple[int, ...]
     blamed: BlamedStack
     trend: StackTrend
-    allocation_rate: float
-    gives_back: bool  # it often shrinks, even as it grows
+    allocation_rate: float  # blocks gained per interval: 0 for a buffer that is enlarged
+    gives_back: bool  # it often frees memory, even as it grows
 
     @property
     def allocations(self) -> float:
@@ -36,13 +35,11 @@ class StackGrowth:
 
 
 class GrowthFinder:
-    def __init__(self, recording: Recording, working: Sequence[int], modules: Modules) -> None:
+    def __init__(self, history: AllocationHistory, working: Sequence[int]) -> None:
         self.bound = 0.0  # after `by_cause`: the highest rate not ruled out for a stack that it did not return
-        self._working = working
-        self._work = list(itertools.accumulate(recording.intervals[index].frees for index in working))
-        self.history = StackHistory(recording, working)
-        self.stacks = Stacks(recording, modules, self.history.stacks)
-        self._blamed = {stack: self.stacks.blamed(stack) for stack in self.history.stacks}
+        self._history, self._working = history, working
+        self._work = list(itertools.accumulate(history.activity.intervals[index].frees for index in working))
+        self._blamed = {index: history.blamed[stack.blamed] for index, stack in enumerate(history.stacks)}
 
     def by_cause(self) -> list[list[StackGrowth]]:
         functions = _grouped(self._blamed, lambda stack: _function(self._blamed[stack]))
@@ -57,7 +54,7 @@ class GrowthFinder:
         found: dict[Hashable, list[StackGrowth]] = defaultdict(list)
         first, last, length = self._working[0], self._working[-1], len(self._working)
         for stack, blamed in self._blamed.items():
-            held = self.history.held([stack])
+            held = held_by(self._history, [stack])
             peak = max(last, last + 1, key=held.counts.__getitem__)  # the end may already be freeing
             gain, added = (series[peak] - series[first] for series in (held.floors, held.counts))
             if added >= thresholds.FEWEST_ITEMS and trends.hardly_falls(held.counts[first : peak + 1]):
@@ -66,8 +63,9 @@ class GrowthFinder:
         return list(found.values())
 
     def _in_function(self, stacks: list[int]) -> list[StackGrowth]:
-        """Each stack alone first, so that a noisy one hides no other. Then the rest of each line, and of the function:
-        inlining and recursion spread a site over many stacks, and a table moves to whichever of them makes it double.
+        """Judge each stack alone first, so that a noisy one hides no other. Then sum the rest by line and by function.
+
+        Inlining spreads one allocation over many stacks, and a table is charged to whichever stack last resized it.
         """
         found: list[StackGrowth] = []
         tried: set[tuple[int, ...]] = set()
@@ -83,9 +81,9 @@ class GrowthFinder:
         return [] if _steady_rate(found) and _replaces(found, [self._loss(others)]) else _by_majority(found)
 
     def _with_turns_joined(self, found: list[StackGrowth], stacks: list[int]) -> list[StackGrowth]:
-        """One leak may reach its line by several ways in turn, as it does while Python's lines are being marked.
+        """Judge the stacks of one line by their sum, if they only gain blocks and that sum grows evenly.
 
-        Each stack then grows by fits, and only their sum is even.
+        One leak may reach its line through several callers in turn, so that each stack grows only in bursts.
         """
         for line in dict.fromkeys(growth.blamed.calls[0] for growth in found if not growth.gives_back):
             on_line = (stack for stack in stacks if self._blamed[stack].calls[0] == line)
@@ -99,15 +97,15 @@ class GrowthFinder:
         return found
 
     def _only_gains_items(self, stack: int) -> bool:
-        if self.history.change_count([stack]) < thresholds.FEWEST_CHANGES:
+        if change_count(self._history, [stack]) < ENOUGH_RISES:
             return False
-        counts = self._at_work(self.history.held([stack]).counts)
+        counts = self._at_work(held_by(self._history, [stack]).counts)
         return counts == sorted(counts) and counts[-1] - counts[0] >= thresholds.FEWEST_ITEMS
 
     def _growth(self, stacks: tuple[int, ...]) -> StackGrowth | None:
-        if self.history.change_count(stacks) < thresholds.FEWEST_CHANGES:
+        if change_count(self._history, stacks) < ENOUGH_RISES:
             return None
-        held = self.history.held(stacks)
+        held = held_by(self._history, stacks)
         levels, floors, counts = (self._at_work(series) for series in (held.levels, held.floors, held.counts))
         trend = trends.measure(floors, self._work)
         if trend.answer is not Answer.GROWS and levels != floors:
@@ -115,7 +113,7 @@ class GrowthFinder:
             by_level = trends.measure(levels, self._work)
             if by_level.answer is Answer.GROWS or (not trend.rate and trends.hardly_falls(levels)):
                 trend = by_level
-        late = trend.end - math.ceil(thresholds.LATE_SHARE * trend.length)
+        late = trends.late_part(trend.start, trend.end)
         gain, added = (values[trend.end] - min(values[late : trend.end + 1]) for values in (floors, counts))
         is_piling_up = gain > 0 and added > 0 and not trend.doubles
         # A fixed number of allocations grows only if they are extended. A full queue's size merely wanders.
@@ -126,13 +124,13 @@ class GrowthFinder:
             self.bound = max(self.bound, trend.bound)
             return None
         since, until = self._working[late], self._working[trend.end]
-        largest = max(stacks, key=lambda stack: self.history.gained(stack, since, until))
+        largest = max(stacks, key=lambda stack: gained(self._history, stack, since, until))
         allocation_rate = trend.rate * added / gain if is_piling_up else 0.0
         return StackGrowth(stacks, self._blamed[largest], trend, allocation_rate, gives_back)
 
     def _loss(self, stacks: Iterable[int]) -> StackTrend:
-        """Their shrinking, as growth."""
-        return trends.measure([-level for level in self._at_work(self.history.held(stacks).levels)], self._work)
+        """The trend of the memory that these stacks lose."""
+        return trends.measure([-level for level in self._at_work(held_by(self._history, stacks).levels)], self._work)
 
     def _at_work(self, series: list[int]) -> list[int]:
         return [series[index] for index in self._working]
@@ -146,39 +144,32 @@ def _grouped(stacks: Iterable[int], key: Callable[[int], Hashable]) -> list[list
 
 
 def _function(blamed: BlamedStack) -> Hashable:
-    """Without symbols, a whole module is one function. So is all Python code."""
+    """Without symbols, a whole module counts as one function. So does all Python code."""
     call = blamed.calls[0]
     return None if blamed.is_python_code else (call.module, call.file, call.function)
 
 
 def _is_settled(growth: StackGrowth) -> bool:
-    """One buffer that does not grow steadily may be a table that has moved on to another stack."""
+    """False for one buffer that does not grow steadily, which may be a table that another stack has since resized."""
     return growth.trend.answer is Answer.GROWS or growth.allocations >= thresholds.FEWEST_ITEMS
 
 
 def _take_turns(parts: list[StackTrend], whole: StackTrend) -> bool:
-    """Whether their sum is as even as any of them, and has a rate that they miss."""
+    """Whether the sum grows evenly, and more so than any part that grew throughout, which would be a leak by itself."""
     if whole.answer is not Answer.GROWS or whole.has_slowed or whole.rate < thresholds.EVEN_SHARE * whole.bound:
         return False
-    # The last turn alone is even, and turns that get longer look like a table's doublings.
-    lasting = (part for part in parts if part.length >= thresholds.CERTAIN_SHARE * whole.length and not part.doubles)
-    growing = [part for part in lasting if part.answer is Answer.GROWS and part.rate]
-    slack = thresholds.SAME_SUM_SHARE
-    is_as_even = all(whole.bound / whole.rate <= part.bound / part.rate + slack for part in growing)
-    return is_as_even and not math.isclose(sum(part.rate for part in growing), whole.rate, rel_tol=slack)
+    # Turns that get longer look like a table's doublings.
+    steady = (part for part in parts if part.answer is Answer.GROWS and part.rate and not part.doubles)
+    lasting = (part for part in steady if part.length >= thresholds.LATE_SHARE * whole.length)
+    return all(whole.bound / whole.rate <= part.bound / part.rate for part in lasting)
 
 
 def _steady_rate(growths: list[StackGrowth]) -> float:
     return sum(growth.trend.rate for growth in growths if growth.trend.answer is not Answer.FLAT)
 
 
-def _is_same_rate(loss: float, gain: float) -> bool:
-    low, high = thresholds.SAME_RATE
-    return low * gain <= loss <= high * gain
-
-
 def _by_majority(growths: list[StackGrowth]) -> list[StackGrowth]:
-    """Many stacks may feed one cache. While most of them level off, a few keep their pace by chance."""
+    """Doubt a few steady stacks among many that slow down: they probably fill one cache, and are steady by chance."""
     reusing = [growth for growth in growths if growth.gives_back or growth.trend.has_slowed]
     steady = [growth for growth in reusing if growth.trend.answer is Answer.GROWS]
     if len(reusing) - len(steady) < max(thresholds.FEWEST_SLOWING, len(steady)):
@@ -187,36 +178,41 @@ def _by_majority(growths: list[StackGrowth]) -> list[StackGrowth]:
 
 
 def _replaces(growths: list[StackGrowth], losses: list[StackTrend]) -> bool:
-    """Whether it gains just what is lost elsewhere, as when new entries push old ones out of a full cache."""
+    """Whether the stacks gain just what is lost elsewhere, as when new entries push old ones out of a full cache."""
     if not (rate := _steady_rate(growths)):
         return False
     # Among hundreds of functions, one that is freeing just now has the same rate by chance.
     least = thresholds.SAME_LENGTH_SHARE * max(growth.trend.length for growth in growths)
     rates = [loss.rate for loss in losses if loss.answer is not Answer.FLAT and loss.length >= least]
-    return any(_is_same_rate(loss, rate) for loss in (*rates, sum(rates)))
+    return any(trends.are_alike(loss, rate) for loss in (*rates, sum(rates)))
 
 
 def _table_is_full(table: StackGrowth, everything: list[StackGrowth]) -> bool:
-    """A table shows nothing between doublings. Its items, which are made close by, show sooner that it has stopped."""
+    """Whether a table's items, which are allocated close by, have stopped growing. The table shows that much later."""
     if not table.trend.doubles:
         return False
+    start, last_resize = table.trend.start, table.trend.last_resize
     answers = {
         other.trend.answer
         for other in everything
-        if other.allocations >= thresholds.TABLE_ITEMS
-        and other.trend.end >= table.trend.start + thresholds.TABLE_ITEMS_SHARE * table.trend.length
+        if other.allocations >= thresholds.FEWEST_ITEMS
+        and other.trend.end - start >= thresholds.SAME_RATE * (last_resize - start)  # or they did not fill this table
         and _are_close(table.blamed, other.blamed)
     }
     return bool(answers) and Answer.GROWS not in answers
 
 
 def _are_close(table: BlamedStack, items: BlamedStack) -> bool:
-    functions = {call.function for call in table.calls[: thresholds.TABLE_CALLERS]}
-    return any(call.function in functions for call in items.calls[: thresholds.ITEM_CALLERS])
+    functions = {call.function for call in table.calls[: thresholds.NEARBY_CALLS]}
+    item_calls = items.calls[: 1 + thresholds.NEARBY_CALLS]  # the item's constructor comes first
+    return any(call.function in functions for call in item_calls)
 
 
 def _with_containers(functions: list[list[StackGrowth]]) -> list[list[StackGrowth]]:
-    """In `nodes.insert(id, Node::new())` two functions allocate, but there is one cause."""
+    """In `nodes.insert(id, Node::new())` two functions allocate, but there is one cause.
+
+    An item that is stored on another line is joined with its container later, when both turn out to have one holder.
+    """
     causes: list[list[StackGrowth]] = []
     for growths in functions:
         related = [
@@ -230,12 +226,12 @@ def _with_containers(functions: list[list[StackGrowth]]) -> list[list[StackGrowt
 
 
 def _stores(container: StackGrowth, items: StackGrowth) -> bool:
-    """Whether it grows where the function that makes the items is called. With no line to go by, only a table does."""
+    """Whether `container` grows on the line that has the items allocated. Without line numbers it must be a table."""
     if {container.trend.answer, items.trend.answer} != {Answer.GROWS} or not items.allocation_rate:
         return False
-    site = container.blamed.calls[0]
-    return any(
-        (caller.module, caller.function) == (site.module, site.function)
-        and (abs(caller.line - site.line) <= thresholds.NEARBY_LINES if site.line else container.trend.doubles)
-        for caller in items.blamed.calls[1:2]
-    )
+    store, (maker, *callers) = container.blamed.calls[0], items.blamed.calls
+    # The first call outside a recursion. Without symbols a recursion cannot be seen.
+    caller = next((call for call in callers if call.function != maker.function or not call.function), None)
+    if caller is None or (caller.module, caller.function) != (store.module, store.function):
+        return False
+    return caller.line == store.line if store.line else container.trend.doubles

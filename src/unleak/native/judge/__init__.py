@@ -1,0 +1,1 @@
+"""Pure functions from a recorded `NativeRun` to its report. Start at `assessment.judge`."""
