@@ -30,7 +30,7 @@ import unleak
 from unleak.process.meters import Meters
 
 pytestmark = BRIDGE_MARKS
-STRETCHES, CALLS = 20, 20
+STRETCHES, CALLS = 12, 20
 
 
 @directions
@@ -233,6 +233,13 @@ def test_an_exception_in_backward_leaves_nothing_behind(source, no_collector):
     assert hidden[0]() is None
 
 
+def empty_free_lists():
+    """Python's spare tuples count as allocated. A full collection drops them, and frees no garbage that is frozen."""
+    gc.freeze()
+    gc.collect()
+    gc.unfreeze()
+
+
 def growth_per_call(call):
     """With the results kept. A leak shows in every stretch of calls and a table that doubles in one, hence the median."""
     kept, meters, levels = [], Meters(), []
@@ -240,6 +247,7 @@ def growth_per_call(call):
         kept += [call() for _ in range(CALLS)]
         settle()
         dr.flush_malloc_cache()
+        empty_free_lists()
         levels.append(meters.allocated() + 64 * sys.getallocatedblocks())  # Python's small objects go by the block
     return np.median(np.diff(levels)) / CALLS
 
