@@ -3,7 +3,7 @@
 It goes breadth first, and asks each object's `Shape` for its size and its references. It leaves two things behind:
 
 - `sites`, the tree of reference paths. Each object is counted under the first path that reaches it. Indices and keys
-  are folded, so `losses[*].grad_fn` is one path however long the list is. A leak is a path that keeps growing.
+  are folded, so `history[*].loss` is one path however long the list is. A leak is a path that keeps growing.
 - The table of references: for each object, the one through which it was first reached (`holder`), and all the others
   that refer to it (`referrers`). Chains, second holders and cuts are queries on that table. It stores no labels, to
   save memory: `edges` reads them from the object again, for the few references that a report shows.
