@@ -69,8 +69,18 @@ FAULTS = {
         "leak",
         "No proof",
     ),
-    "a heap past the limit": (BREAK.format("snapshot._MOST_BLOCKS = 1000"), "loss", "growth", "only the meters"),
-    "a healthy heap past the limit": (BREAK.format("snapshot._MOST_BLOCKS = 1000"), "1", "clean", "only the meters"),
+    "a heap past the limit": (
+        BREAK.format("snapshot._MOST_BLOCKS = 1000"),
+        "loss",
+        "growth",
+        "measured total memory only",
+    ),
+    "a healthy heap past the limit": (
+        BREAK.format("snapshot._MOST_BLOCKS = 1000"),
+        "1",
+        "clean",
+        "measured total memory only",
+    ),
 }
 
 
