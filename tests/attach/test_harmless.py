@@ -373,7 +373,7 @@ def test_another_user_neither_gets_in_nor_is_listened_to(start_job):
             return connection.recv(1) != b""  # a loader that waits for source would let it time out
 
     assert as_nobody(is_refused) == 1
-    supervisor = supervision.start(ours, frozenset())
+    supervisor = supervision.start(ours, frozenset(), log=None)
     assert (as_nobody(lambda: gets_source(supervisor.loaders)), gets_source(supervisor.loaders)) == (0, True)
     supervisor.close()
 
