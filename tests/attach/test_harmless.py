@@ -147,6 +147,7 @@ def test_slow_steps_say_how_long_to_watch(start_job):
 @pytest.mark.parametrize("call", ["ctypes.PyDLL(None).read", "ctypes.CDLL(None).read"], ids=["with the GIL", "without"])
 def test_a_main_thread_in_native_code_is_refused_and_the_request_lapses(start_job, call):
     source = f"""
+        sys.modules.pop("threading", None)  # `ctypes` imports it in some versions
         ready()
         print({call}(0, ctypes.create_string_buffer(5), 5))
         for _ in range(50):  # a request that had not lapsed would run here, and import `threading` at once
