@@ -34,14 +34,12 @@ FEWEST_ITEMS = 20  # so many blocks are items that pile up, however small they a
 # Growth under a sawtooth or noise.
 # The numbers of parts to cut the work into, each with its own EVEN_SHARE. Fewer parts more often line up by chance.
 PARTS = ((9, 0.8), (6, 0.93))
-HIDDEN_SWINGS = 4  # a gain of more times the noise is not hidden, so the series as a whole decides
 
 # A pool that is filling.
 REPLACED_SHARE = 0.15  # of its old blocks, those that it frees in the last third of its growth
 
 # A table that doubles.
 LEAST_RESIZE_FACTOR = 1.3  # libraries use 1.5 or 2, and growth in equal lumps gives 1
-MOST_RESIZE_FACTOR = 4  # no library uses a larger one, so a larger resize does not excuse a longer wait
 LATE_RESIZE = 1.15  # times the expected wait makes a resize overdue, since a program's pace varies
 NEARBY_CALLS = 2  # a table and its items have one of their innermost calls in common
 

@@ -116,6 +116,8 @@ def _stopped(values: Sequence[int], bound: float) -> StackTrend:
 def _in_long_parts(values: Sequence[int]) -> StackTrend | None:
     """Growth that is small beside a sawtooth or noise shows in the minimum or the mean of each long part of the run."""
     swing = max(peak - value for peak, value in zip(itertools.accumulate(values, max), values, strict=True))
+    # The estimator sees a gain of MARGIN swings unaided. Clearly above that, its answer for the whole series stands.
+    most_hidden = series.MARGIN * (series.MARGIN * swing)
     for count, even_share in thresholds.PARTS:
         if not swing or len(values) < count:
             continue
@@ -125,7 +127,7 @@ def _in_long_parts(values: Sequence[int]) -> StackTrend | None:
         means = [Point(statistics.fmean(part), statistics.fmean(values[part.start : part.stop])) for part in parts]
         # The means of a plain sawtooth creep a little, as its teeth slide through the parts.
         for trend in (estimate(lows), estimate(means, noise=series.RISE_SWINGS * swing)):
-            if _is_even(trend, even_share) and trend.share == 1 and trend.gain <= thresholds.HIDDEN_SWINGS * swing:
+            if _is_even(trend, even_share) and trend.share == 1 and trend.gain <= most_hidden:
                 return StackTrend(Answer.GROWS, edges[0], len(values) - 1, trend.rate, trend.high)
     return None
 
@@ -175,7 +177,8 @@ def _at_resizes(values: Sequence[int], length: int) -> StackTrend | None:
         return None
     rate = second.added / wait  # the room that the second resize added was used up by the time of the third
     start, idle = times[trend.start], length - third.start
-    if idle > thresholds.LATE_RESIZE * min(factor, thresholds.MOST_RESIZE_FACTOR) * wait:
+    # A resize so large that it is an outlier does not excuse a wait that is longer still.
+    if idle > thresholds.LATE_RESIZE * min(factor, series.OUTLIER_FACTOR) * wait:
         return StackTrend(Answer.FLAT, start, third.start, rate, third.added / idle, last_resize=third.start)
     return StackTrend(Answer.GROWS, start, len(values) - 1, rate, rate, last_resize=third.start)
 
