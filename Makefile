@@ -47,7 +47,6 @@ benchmark: $(READY)
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
-	$(BIN)/pip install -q --upgrade --no-deps --target $(VENV)/newer-burn fsrs-rs-python==0.8.2  # the healthy twin
 	touch $@
 
 # PyTorch warns if NumPy is missing.

@@ -159,7 +159,7 @@ class _Floor:
                 rises.append(index)
         while pauses := self._pauses(rises):
             *_, second, longest = sorted([0.0, *pauses])
-            if longest <= max(thresholds.BREAK_SHARE * self._steps(rises[0]), thresholds.OUTLIER_FACTOR * second):
+            if longest <= max(thresholds.BREAK_SHARE * self._steps(rises[0]), thresholds.BREAK_FACTOR * second):
                 break
             del rises[: pauses.index(longest) + 1]
         return rises

@@ -5,7 +5,7 @@ A series' floor is what it holds and never gives back. Its swing is what it buil
 
 ENOUGH_RISES = 3  # warm-up and one jump make two
 
-# A point, a rise or a pause that is this many times as large as any other is a one-off, and is left out.
+# A point or a rise that is this many times as large as any other is a one-off, and is left out.
 OUTLIER_FACTOR = 4
 # A few samples seldom show a whole swing, the longest wait between two lumps, or the true rate. So growth must exceed
 # the swing by this factor, and may be late, or be measured too high, by this factor.
@@ -23,7 +23,8 @@ LINE_GAP = 0.5  # of the steps, between two such points: the latest snapshots ar
 RISE_SWINGS = 0.5  # a smaller rise of the floor counts only with the next
 LEVEL_SWINGS = 1.5  # the last point may lie this far above the floor of a series that is level
 
-BREAK_SHARE = 0.3  # of the steps since the first rise. A longer pause parts the latest growth from an earlier one
+BREAK_SHARE = 0.3  # of the steps since the first rise. A longer pause parts the latest growth from an earlier one,
+BREAK_FACTOR = 3  # unless it is within this factor of another pause, as it is between regular lumps
 WARM_UP_SHARE = 0.25  # of the steps of growth. The rate is taken from the rest
 SCATTER_FACTOR = 3  # widens the interval of a rate, since a few points show only part of the scatter
 
