@@ -6,7 +6,7 @@ DEMO := $(VENV)-demo
 # The tests that start few programs or none.
 QUICK := $(addprefix tests/judge/test_,replay.py shapes.py children.py coverage.py merging.py) tests/heap tests/journal tests/report \
 	tests/test_layout.py tests/test_series.py $(addprefix tests/agent/test_,hooks.py pacer.py windows.py) tests/snapshot/test_blame.py \
-	tests/supervisor/test_backlog.py tests/native/test_analysis.py tests/bridge/test_types.py tests/fix/test_rewriting.py tests/test_docs.py
+	tests/supervisor/test_backlog.py tests/native/test_analysis.py tests/native/test_replays.py tests/bridge/test_types.py tests/fix/test_rewriting.py tests/test_docs.py
 
 .PHONY: demo test test-quick test-newest test-gpu test-old lint benchmark
 
