@@ -115,6 +115,7 @@ def work():
 WITHOUT_A_MODEL = {
     "a loop in a thread": ("threading.Thread(target=work).start()", "program.py:6"),
     "a function that only `map` repeats": ("sum(map(render, range(8)))", "program.py:2"),
+    "a loop around a comprehension": ("for n in range(8):\n    [render(n) for _ in range(9)]", "program.py:8"),
     "a library's loop": ("import driver\ndriver.drive(render)", "driver.py:2"),
 }
 

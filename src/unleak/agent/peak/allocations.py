@@ -230,6 +230,8 @@ class AllocationRecorder(TraceRecorder[_Notes]):
         self._choose_tree()
         if self.tracer.tree is None or any(self._measurement.ends_step(outer.place) for outer in loop.outer_loops()):
             return False
+        if loop.parent and loop.span.is_comprehension:  # a part of a step, such as the update of each parameter
+            return False
         # A loop that only polls or logs must not take the allocator's log from a main thread that is about to train.
         if self._turns.has_log and self._turns.recorded != self._thread and not main_thread.is_current():
             return loop.has_worked or main_thread.is_joining()
