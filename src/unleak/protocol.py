@@ -52,7 +52,7 @@ class Supervise:
 
 @dataclass(frozen=True)
 class Judged:
-    """The oldest snapshot that was waiting has been dealt with."""
+    """The supervisor has finished with the oldest waiting snapshot."""
 
     has_growth: bool
     is_undecided: bool = False  # more snapshots would help
@@ -66,7 +66,7 @@ class Crowded:
 
 
 class Request(StrEnum):
-    """From `unleak attach`."""
+    """What `unleak attach` can ask an agent to do."""
 
     LIST_HOLDERS = "list-holders"
     COLLECT = "collect"
@@ -91,7 +91,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Reply(Generic[T]):
-    """From a copy that was made for one question."""
+    """The answer from a snapshot that was taken for one question, such as `unleak.why`."""
 
     value: T
 
@@ -102,13 +102,13 @@ class LoopState:
     parent: int | None
     iterations: int
     steps_per_pass: int
-    passes: int = 1  # that have begun
+    passes: int = 1  # how many times the loop has been entered
     gaps: int = 0  # iterations are exact between two states that agree in this, and otherwise estimated
-    has_ended: bool = False  # its first pass
+    has_ended: bool = False  # whether its first pass has ended
     is_checked: bool = False  # no backward that could have used that pass's graphs went unseen
     is_call: bool = False  # its iterations are the calls of a function
     levels: tuple[tuple[int, int], ...] = ()  # (iteration, bytes in use at its end)
-    function: str = ""  # whose calls they are
+    function: str = ""  # the name of that function
     last_line: int = 0
 
 
@@ -137,9 +137,9 @@ class Status:
     unseen_nodes: int = 0  # that the main thread has recorded since it was first not followed
     has_marks: bool = False  # the program calls `unleak.step`, so no other loop counts
     is_child: bool = False  # of another watched Python
-    has_steps: bool = False  # between which it can be stopped. Known only where it may have to be
-    has_stopped: bool = False  # at the end of one
-    is_paused: bool = False  # a worker, at the end of a step
+    has_steps: bool = False  # it can be stopped between steps. Only set if it may have to be stopped
+    has_stopped: bool = False  # it has been stopped at the end of a step
+    is_paused: bool = False  # it is a worker that waits at the end of a step
     name: str = ""  # of the process
     work: int = 0  # the most that any loop has done, as in a `Moment`
     copied: Copied | None = None
@@ -171,7 +171,7 @@ class SnapshotTaken:
 
 @dataclass(frozen=True)
 class Walk:
-    """It is the snapshot's turn."""
+    """Tells a snapshot to walk the heap now."""
 
     prepares_proofs: bool  # by making an untouched copy first
     skips: SkipCounts | None = None  # as the nest's first walk chose them. None for that one
@@ -182,7 +182,7 @@ class Moment:
     """When a snapshot was taken. A nest is an outermost loop together with the loops inside it."""
 
     nest: int
-    pacer: int  # the loop that had just finished an iteration
+    pacer: int  # the loop whose step triggered the snapshot
     loops: dict[int, LoopState]
     closing: bool = False  # the pacer has just ended
     work: int = 0  # 2 if the nest records graphs, 1 if it only calls models
@@ -191,11 +191,11 @@ class Moment:
     in_worker_thread: bool = False
     free_memory: dict[str, int] = field(default_factory=dict)  # on each device
     is_well_traced: bool = True  # the window has seen enough whole steps to tell how one leads to the next
-    step_began: int | None = None  # the framework's clock as the pacer's latest iteration did
+    step_began: int | None = None  # the framework's node counter when the pacer's latest iteration began
     collections: int = 0  # by --collect, so far
     on_devices: dict[str, int] = field(default_factory=dict)  # bytes in use, by the frameworks' counters
     is_concurrent: bool = False  # other steps may be under way
-    idle_machine_seconds: float = 0.0  # by which nests are ranked, so that a busy machine gives the same verdict
+    idle_machine_seconds: float = 0.0  # how long it would have taken on an idle machine. It ranks the nests
 
 
 class Witness(NamedTuple):
@@ -232,7 +232,7 @@ class Summary:
     sites: dict[int, Totals]
     unexplained: dict[str, int] = field(default_factory=dict)  # what each meter shows beyond the sites
     limits: frozenset[str] = frozenset()
-    is_walked: bool = True  # or else it has only the meters
+    is_walked: bool = True  # if not, it has only total memory
     skips: SkipCounts = field(default_factory=dict)
     uncounted: int | None = None  # all memory in use, on any device, beyond the sites
 
@@ -267,7 +267,7 @@ class Growth:
     rises_within_pass: bool = True  # and not only from one pass of the loop to the next
     is_temporary: bool = False  # it grew through the loop's first pass, and was then freed
     witnesses: tuple[Witness, ...] = ()
-    gained_orphans: dict[int, int] = field(default_factory=dict)  # beside what only the meters show: objects, by site
+    gained_orphans: dict[int, int] = field(default_factory=dict)  # for native growth: objects gained, by site
 
 
 @dataclass(frozen=True)
@@ -286,8 +286,8 @@ class Draft:
     unit: str = "item"  # of what that link gains
     has_siblings: bool = False  # other holders on its path, whose gains count with its own
     room: int | None = None  # how many items the holder takes before it drops old ones
-    hides_memory: bool = False  # what only the meters show is probably its
-    absorbs_orphans: bool = False  # and so is all that piles up outside the program's reach
+    hides_memory: bool = False  # it probably also owns the growth that only total memory shows
+    absorbs_orphans: bool = False  # it probably also owns the orphans that pile up
     is_state: bool = False  # data that each step replaces with more, to work on: not a store that only fills
     is_librarys_garbage: bool = False  # cycles of a library's objects alone, which the collector frees
     awaits_backward: bool = False  # the program has a line that runs backward, and has not come to it yet
@@ -322,7 +322,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Trial:
-    """The cuts are made one after the other. With `collects`, Python's collector runs after each."""
+    """An experiment for a proof. The cuts are made in order. With `collects`, Python's collector runs after each."""
 
     cuts: Sequence[Cut]
     collects: bool = False

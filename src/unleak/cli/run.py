@@ -24,14 +24,16 @@ EXAMPLE = "unleak run --steps 200 --html report.html train.py --epochs 3"
 def configure(parser: argparse.ArgumentParser) -> None:
     outputs.add_options(parser)
     outputs.add_log(parser)
-    parser.add_argument("--stop-on-leak", action="store_true", help="end it between steps once a leak is certain")
+    parser.add_argument(
+        "--stop-on-leak", action="store_true", help="end the program between steps once a leak is certain"
+    )
     parser.add_argument("--steps", metavar="N", type=steps, default=0, help="end the program after N steps")
     parser.add_argument(
-        "--seconds", metavar="N", type=arguments.seconds, default=0, help="stop it as Ctrl-C would, after N s"
+        "--seconds", metavar="N", type=arguments.seconds, default=0, help="send the job Ctrl-C after N seconds"
     )
     parser.add_argument("--folder", metavar="DIR", type=Path, help="keep the report up to date in a shared folder")
     parser.add_argument("--max-growth", metavar="SIZE", type=_size, help="exit with 3 above this growth per step")
-    parser.add_argument("--collect", action="store_true", help="free hidden cycles as they pile up")
+    parser.add_argument("--collect", action="store_true", help="free the reference cycles that gc.collect() misses")
     add_program(parser)
 
 

@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from unleak.supervisor.listener import Listener
 
 _NO_PYTHON = (
-    "The command started no Python that unleak could watch, which takes 3.11 or later, on this machine, with "
-    "unleak's folder left on its PYTHONPATH. For a compiled program, run `{}`."
+    "The command started no Python that unleak could watch. That needs Python 3.11 or later on this machine, and a "
+    "command that keeps the PYTHONPATH that unleak sets. For a compiled program, run `{}`."
 )
 
 

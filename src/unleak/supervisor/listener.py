@@ -213,7 +213,9 @@ class Listener:
             snapshot.stream.send(Prove(growths))
             proofs = self._receive(snapshot, Proved, may_sleep=True).proofs
         except (LostCopy, FailedCopy, OSError):
-            proofs = [Failure("its copies took too much memory" if snapshot.is_dropped else copies.LOST)] * len(growths)
+            proofs = [Failure("the snapshots took too much memory" if snapshot.is_dropped else copies.LOST)] * len(
+                growths
+            )
         if growths:
             self._record(ProofsMade(*_by_growth(growths, proofs)))
 

@@ -1,4 +1,4 @@
-"""A launcher takes any status for a failure, and then ends the other ranks or starts the job again."""
+"""Decides whether a rank may exit with 3. A launcher takes that for a failure, and ends or restarts the job."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from unleak.frameworks import launchers
 from unleak.heap.interpreter import libc_function
 
 WITHHELD = (
-    "The launcher would end or restart the job, so the exit status is the program's own. `unleak report` gives 3."
+    "unleak does not exit with 3, because the launcher would end or restart the job. `unleak report` exits with 3."
 )
 _POLL_SECONDS = 0.1
 _SET_NAME, _FINISHED = 15, "unleak-finished"  # for `prctl`
