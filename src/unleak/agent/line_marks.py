@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _thread
+import atexit
 import ctypes
 import marshal
 import os
@@ -36,7 +37,9 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 def begin(path: str) -> None:
     if hasattr(ctypes.pythonapi, "heaptrack_free"):
-        _thread.start_new_thread(LineMarker(path).ask_for_windows, ())
+        marker = LineMarker(path)
+        atexit.register(marker.at_exit)
+        _thread.start_new_thread(marker.ask_for_windows, ())
 
 
 class _MarkedCall(NamedTuple):
@@ -72,7 +75,7 @@ class LineMarker(TraceRecorder[_MarkedCall]):
     def __bool__(self) -> bool:
         """Open a window, unless the program is importing or has a debugger."""
         allowance, self._allowance = self._allowance, 0
-        if sys.gettrace() is not None:
+        if not self._path or sys.gettrace() is not None:
             self._path = ""  # a debugger should not keep meeting this call
             return False
         stack = list(frames.stack(sys._getframe().f_back))
@@ -110,6 +113,12 @@ class LineMarker(TraceRecorder[_MarkedCall]):
         self._tracer.close()
         self._marks_left = 0
         self._free(MARK)
+
+    def at_exit(self) -> None:
+        """No window may be open while the interpreter shuts down, since the builtins then disappear."""
+        self._path = ""
+        if self._tracer.is_open:
+            self.close()
 
     def on_failure(self, error: Exception) -> None:
         self._path = ""
