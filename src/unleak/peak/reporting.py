@@ -15,8 +15,8 @@ from unleak.sizes import size
 from unleak.thresholds import peak as thresholds
 
 _NOTHING = (
-    "No step was found. unleak looks for a loop or a model call in the main thread. The program must import a "
-    "supported framework, and run on Python 3.11 or later without a debugger or coverage tool."
+    "No step was found. unleak looks for a loop or a model call. The program must import a supported framework, "
+    "and run on Python 3.11 or later without a debugger or coverage tool."
 )
 _ENDINGS = {
     StepKind.LOOP: "an iteration of the loop",
