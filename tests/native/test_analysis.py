@@ -54,7 +54,7 @@ def judge_recording(content, seconds, events=b""):
     suspects = [suspect._replace(stacks=frozenset()) for suspect in suspected_leaks(condensed.history, ())]
     inspections = MemoryScan(condensed, None, recording.RawEvents(io.BytesIO(events)), None).inspect(suspects)
     program = ProgramRecording("trainer", "trainer", seconds, condensed.history, False, 10**9, inspections=inspections)
-    return assessment.judge(NativeRun(("trainer",), (program,)))
+    return assessment.judge(NativeRun((program,)))
 
 
 def judge(*series, events=b""):

@@ -20,7 +20,7 @@ def test_a_leak_is_found_and_its_log_replays_to_the_same_report(workspace, train
     outcome = native(workspace, "--log", "run.log", "--", trainer, "threads-map", STEPS)
     assert_leak(outcome, "autodiff::Graph::record", "map", 3, 3 * 288)
     assert "in `graph.nodes`" in outcome.finding["explanation"]
-    assert json.loads(replay(str(workspace.folder / "run.log"), "native").to_json()) == outcome.report
+    assert json.loads(replay(str(workspace.folder / "run.log"), "native").to_json()) == outcome.report | {"command": []}
     shown = workspace.unleak("report", "run.log")
     assert shown.status == 3 and "`graph.nodes`" in shown.stdout
 

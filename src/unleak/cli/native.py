@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from unleak import accepted
@@ -39,10 +40,10 @@ def execute(options: argparse.Namespace) -> int:
         recorder = heaptrack.find()
         with Session() as session:
             supervisor = NativeSupervisor(recorder, target, options.seconds, session)
-            run, ending = supervisor.run(command, accepted.fingerprints(Path.cwd()))
+            run, ending = supervisor.run(accepted.fingerprints(Path.cwd()))
             if destination.log:
                 destination.log.add(run)
-            status = destination.deliver(judge(run))
+            status = destination.deliver(replace(judge(run), command=tuple(command)))
     except (CannotRecord, accepted.BadSettings) as error:
         raise UsageError(words.printable(str(error))) from None
     return ending.status or status

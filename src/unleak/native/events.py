@@ -160,9 +160,8 @@ class ProgramRecording:
 
 @dataclass(frozen=True)
 class NativeRun:
-    """One `unleak native` command."""
+    """One run of `unleak native`. It leaves out the command line, whose arguments may be secret."""
 
-    command: tuple[str, ...]
     programs: tuple[ProgramRecording, ...]  # the longest first. Only a wrapper has more or fewer than one
     wrapper: str = ""  # the name of the shell or launcher that was followed to the programs
     wrapper_error: str = ""  # why it could not be followed

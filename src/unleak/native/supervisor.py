@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from unleak.native.events import NativeRun, ProgramRecording
 from unleak.native.following import Follower
@@ -23,7 +23,7 @@ class NativeSupervisor:
         self._follower = Follower(self._enter)
         self._is_interrupted = False
 
-    def run(self, command: Sequence[str], accepted: frozenset[str]) -> tuple[NativeRun, Ending]:
+    def run(self, accepted: frozenset[str]) -> tuple[NativeRun, Ending]:
         session = self._session
         try:
             self._launch()
@@ -42,7 +42,7 @@ class NativeSupervisor:
                 recorded.close()
         ending = session.finish()
         wrapper = self._target.name if self._target.is_wrapper else ""
-        run = NativeRun(tuple(command), programs, wrapper, self._follower.fault, str(ending), tuple(sorted(accepted)))
+        run = NativeRun(programs, wrapper, self._follower.fault, str(ending), tuple(sorted(accepted)))
         return run, ending
 
     def _launch(self) -> None:

@@ -25,7 +25,7 @@ _WORST_FIRST = (Verdict.LEAK, Verdict.GROWTH, Verdict.INCONCLUSIVE, Verdict.CLEA
 
 def judge(run: NativeRun) -> Report:
     """If a wrapper started several programs, the report is about the one with the worst verdict."""
-    return replace(_worst_report(run), command=run.command, ending=run.ending)
+    return replace(_worst_report(run), ending=run.ending)
 
 
 def _worst_report(run: NativeRun) -> Report:
