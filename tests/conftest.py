@@ -13,8 +13,9 @@ from support.packages import needs
 
 UNLEAK = [sys.executable, "-m", "unleak"]
 
-# A shell makes its background jobs ignore Ctrl-C, and the programs under test would inherit that.
+# A shell's background job ignores Ctrl-C, and one under `nohup` a hang-up. The programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 os.environ.pop("GITHUB_ACTIONS", None)  # or the leaks of the tests would be annotated
 

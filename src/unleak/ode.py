@@ -123,8 +123,9 @@ class _PendingSolves:
             found = find_unreachable(suspects)
             # Garbage is visited only once, so it pays for itself and for as many live objects.
             self._budget += found.garbage_objects - found.live_objects
-            for key in found.ids:
-                self._release(key)
+            for reference in found.nodes:
+                if (node := reference()) is not None:  # releasing an earlier one may have freed it
+                    self._release(id(node))
 
     @functools.partial(skipped_by_compiler, with_callees=True)
     def _after_backward(self, key: int, *gradients: object) -> None:

@@ -426,6 +426,20 @@ def test_training_and_repeated_solves_of_one_module_search_nothing(visits):
     assert sum(visits) == 0
 
 
+@needs_node_counts
+def test_a_solve_made_while_others_are_released_is_kept_though_it_has_a_freed_ones_address():
+    """A finalizer stands for another thread, which may run at the same moment."""
+    kept, first, witness = [], Decay(), Decay()
+    stored_solution(first)
+    first.history += [witness, *(solve(ode, Decay()) for _ in range(5))]  # freed as soon as `first` is released
+    weakref.finalize(witness, lambda: kept.extend(solve(ode, Decay()) for _ in range(20)))
+    del first, witness
+    solve(ode, Decay())
+    assert len(kept) == 20
+    for solution in kept:
+        solution.sum().backward()
+
+
 def test_threads_that_solve_at_once_do_not_release_each_others_solves():
     def train(wait):
         slopes = []
@@ -439,7 +453,7 @@ def test_threads_that_solve_at_once_do_not_release_each_others_solves():
             slopes.append(rate.grad.tolist())
         return slopes
 
-    expected, meeting = train(lambda: None), threading.Barrier(3, timeout=200)
+    expected, meeting = train(lambda: None), threading.Barrier(3, timeout=60)
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(train, [meeting.wait] * 3)) == [expected] * 3
 

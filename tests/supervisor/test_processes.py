@@ -89,7 +89,7 @@ def test_a_leak_on_one_rank_neither_stops_the_others_work_nor_restarts_it(worksp
     assert "losses.append" in leaky["findings"][0]["blame"]["source"]
     assert outcome.stdout == f"checkpoint saved with rank 1 {'waiting' if may_fail else 'gone'}\n"
     assert (outcome.status != 0) == may_fail
-    assert ("`unleak report` gives 3" in leaky["ending"]) != may_fail
+    assert ("`unleak report` exits with 3" in leaky["ending"]) != may_fail
 
 
 @pytest.mark.parametrize(

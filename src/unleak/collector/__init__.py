@@ -63,7 +63,7 @@ def collect() -> Collection:
 class Unreachable(NamedTuple):
     """What `find_unreachable` found, and how many objects of each kind it visited."""
 
-    ids: tuple[int, ...] = ()
+    nodes: tuple[weakref.ref[Any], ...] = ()  # not ids: a node may be freed, and a new one may get its address
     garbage_objects: int = 0
     live_objects: int = 0
 
@@ -84,8 +84,8 @@ def _find_unreachable(reader: Reader, nodes: Sequence[weakref.ref[Any]]) -> Unre
             return None
         tally = Tally(ownership, longest=_DATA_SET_ITEMS + len(nodes))
         garbage = tally.confirm(tally.gather(lambda: [node() for node in nodes])).garbage
-        ids = tuple(key for node in nodes if (key := id(node())) in garbage)
-        return Unreachable(ids, len(garbage), len(tally.objects) - len(garbage))
+        found = tuple(node for node in nodes if id(node()) in garbage)
+        return Unreachable(found, len(garbage), len(tally.objects) - len(garbage))
 
 
 def _collect(reader: Reader) -> Collection | None:
