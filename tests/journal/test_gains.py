@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from unleak.journal.gains import lasting_rises
+from unleak.journal.gains import lasting_rises, steady_total
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -20,3 +20,16 @@ def test_the_leak_is_what_is_left_when_passing_memory_has_been_freed(seed):
     for index, nbytes in lasting_rises(list(changes)).items():
         left[lines[index]] += nbytes
     assert left["leak"] >= 0.8 * left.total() and left.total() == pytest.approx(10 * leak, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "total"),
+    [
+        ([600_000] * 9 + [18_000] * 10, 5_580_000),  # a leak, and a little more in each step
+        ([9_000_000, 9_000_000] + [500] * 10, 6_000),  # warm-up and the unfinished step
+        ([9_000_000] * 4 + [500] * 20, 12_000),
+        ([9_000_000, 9_000_000], 0),
+    ],
+)
+def test_a_line_is_credited_with_what_it_keeps_in_every_step(sizes, total):
+    assert steady_total(sizes) == total

@@ -1,7 +1,6 @@
 """Reads the allocated memory after each line, to blame growth that no Python object accounts for."""
 
 import math
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -57,13 +56,23 @@ class LineGains:
         kept: dict[Line | None, list[int]] = defaultdict(list)
         for index, nbytes in lasting_rises([self._changes[index] for index in order]).items():
             kept[line_at(self._lines[order[index]])].append(nbytes)
-        # By the median, since warm-up and the step that is unfinished leave large rises of their own.
-        totals = {line: statistics.median_low(sizes) * len(sizes) for line, sizes in kept.items() if len(sizes) >= 3}
+        totals = {line: steady_total(sizes) for line, sizes in kept.items()}
         best = max(totals, key=totals.__getitem__, default=None)
-        return best if totals and totals[best] >= pacing.LINE_SHARE * sum(totals.values()) else None
+        return best if totals and totals[best] >= max(pacing.LINE_SHARE * sum(totals.values()), 1) else None
 
     def _credit(self) -> float:
         return self._first_credit + pacing.LINE_METER_SHARE * (time.perf_counter() - self._started) - self._spent
+
+
+def steady_total(sizes: list[int]) -> int:
+    """The sum of one line's lasting allocations, with the largest few capped. It is 0 if they are too few to tell.
+
+    Warm-up and the unfinished step leave large ones of their own. A median would not do, since a line may leave one
+    large and one small allocation in each step.
+    """
+    rank = max(pacing.RISES, len(sizes) // 4)
+    cap = sorted(sizes)[-rank] if len(sizes) >= rank else 0
+    return sum(min(size, cap) for size in sizes)
 
 
 def lasting_rises(changes: list[int]) -> dict[int, int]:

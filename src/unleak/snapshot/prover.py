@@ -225,7 +225,8 @@ class Prover:
     def _hidden_holder(self, expected: int) -> Proof | None:
         """Drops each of the program's objects that is implemented in compiled code, to see which frees the growth."""
         heap, totals = self._snapshot.heap, site_totals(self._snapshot.heap)
-        sites = [s for s in heap.sites.values() if s.parent and _is_named(s) and _is_compiled(heap, s.objects[0])]
+        named = (site for site in heap.sites.values() if site.parent and site.objects and _is_named(site))
+        sites = [site for site in named if _is_compiled(heap, site.objects[0])]
         sites = [site for site in sites if self._is_older(heap, site.objects[0])][:_MOST_CANDIDATES]
         sites.reverse()  # inner objects first, so that an outer one is not credited with them
 
