@@ -104,9 +104,9 @@ is_blocked.release() or is_done.acquire()
 
 
 RENDER = """
-import threading, warp as wp
+import threading, torch
 def render(n):
-    image = wp.ones(1 << 20, dtype=float, device="cpu")
+    image = torch.ones(1 << 20)
     return len(image)
 def work():
     for n in range(8):
