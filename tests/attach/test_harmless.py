@@ -401,7 +401,8 @@ def wait_for_unleak():
 """
 POLLING = {
     "thread": "threading.Thread(target=poll, daemon=True).start()\nready()\n{}",
-    "parent": "if not os.fork():\n    ready()\n    {}\npoll()",
+    # The data makes the child too large to pass for a helper process, which a verdict may leave out.
+    "parent": "if not os.fork():\n    data = b'x' * 30_000_000\n    ready()\n    {}\npoll()",
 }
 
 
