@@ -382,6 +382,14 @@ def test_a_loader_whose_first_rows_are_large_does_not_hide_a_brief_loop(workspac
     assert outcome.verdict == verdict, outcome.stderr
 
 
+@pytest.mark.parametrize(("stored", "verdict"), [("data", "growth"), ("len(data)", "clean")])
+def test_a_growing_loop_gets_its_snapshots_although_those_of_earlier_loops_still_wait(workspace, stored, verdict):
+    setup = "".join(f"table{n} = []\nfor row in range(12):\n    table{n}.append(bytes(900))\n" for n in range(16))
+    loop = f"kept = []\nfor step in range(24):\n    data = bytes(sum(range(20_000)) // 1_000)\n    kept.append({stored})"
+    outcome = workspace.diagnose(setup + loop, prelude="")
+    assert outcome.verdict == verdict, outcome.stderr
+
+
 def test_steps_are_counted_across_epochs_and_a_feeding_generator_is_no_loop_of_its_own(workspace):
     outcome = workspace.diagnose(
         """

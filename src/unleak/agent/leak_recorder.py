@@ -28,6 +28,7 @@ from unleak.journal.lines import Line, Origins
 from unleak.protocol import Moment
 from unleak.snapshot.explain import Evidence
 from unleak.thresholds import pacing
+from unleak.thresholds.judging import MAJOR_GAIN
 
 _EARLY_SNAPSHOTS = 6  # of an outermost loop. They must still find the cycles that --collect would free
 
@@ -331,5 +332,14 @@ class LeakRecorder(JournalRecorder):
             is_concurrent=nest.is_concurrent,
             idle_machine_seconds=nest.idle_machine_seconds,
         )
-        agent = self.agent
-        return Evidence(moment, agent.journal, self._origins, tuple(counts), gains=agent.gains, recount=nest.states)
+        has_grown = loop.levels is not None and loop.levels.gain >= MAJOR_GAIN
+        is_early_work = moment.work > 0 and loop.iterations <= pacing.BURST_STEPS
+        return Evidence(
+            moment,
+            self.agent.journal,
+            self._origins,
+            tuple(counts),
+            gains=self.agent.gains,
+            recount=nest.states,
+            is_decisive=is_early_work or (has_grown and loop.snapshots <= pacing.BURST_SNAPSHOTS),
+        )

@@ -39,6 +39,11 @@ class Levels:
         self._steps[self._count], self._levels[self._count] = step, level
         self._count += 1
 
+    @property
+    def gain(self) -> int:
+        """Since the first reading."""
+        return self.latest[-1] - self._levels[0]
+
     def history(self) -> tuple[tuple[int, int], ...]:
         """Evenly spaced readings, with the highest and the latest."""
         kept = dict(zip(self._steps[: self._count], self._levels, strict=False))

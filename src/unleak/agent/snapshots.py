@@ -18,7 +18,6 @@ from unleak.snapshot.backward import serve_backward
 from unleak.snapshot.explain import Evidence
 from unleak.snapshot.main import backward_is_running, serve
 from unleak.thresholds import budget
-from unleak.thresholds.pacing import BURST_STEPS
 
 _POLL_SECONDS = 0.005
 _MOST_WAITING, _RESERVED = 24, 6
@@ -75,7 +74,7 @@ class Snapshots:
         """Whether a snapshot was taken. It is skipped while too many wait, since each holds on to memory."""
         moment = evidence.moment
         is_unique = moment.closing or any(loop.parent == moment.pacer for loop in moment.loops.values())
-        if moment.work and moment.loops[moment.pacer].iterations <= BURST_STEPS:  # the verdict rests on these
+        if evidence.is_decisive:
             is_unique, self._is_crowded = True, self._is_crowded or len(self._waiting) >= _MOST_WAITING
         return self._take(moment.nest, is_unique, lambda stream, frames: serve(stream, evidence, marker, frames))
 

@@ -5,13 +5,15 @@ import sys
 
 from unleak.heap.passive import attributes
 
-# They hand work to the program. So they are no part of it, and its steps are their calls and not their loops.
+# They start the program or hand work to it. They are no part of it, so its steps are their calls and not their loops.
 DISPATCHERS = frozenset(
     [
         "aiohttp",
         "anyio",
         "billiard",
         "celery",
+        "coverage",
+        "debugpy",
         "fastapi",
         "flask",
         "gunicorn",

@@ -7,11 +7,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from unleak.findings import Finding, Process, Report, Severity, Share, Verdict
-from unleak.judge.verdict import conclude
+from unleak.judge.verdict import WORST_FIRST, conclude
 
 MOST_FINDINGS = 6
 
-_GRAVITY = (Verdict.LEAK, Verdict.GROWTH, Verdict.INCONCLUSIVE, Verdict.CLEAN)
 _MOST_PROCESSES = 20_000  # that are listed
 
 
@@ -19,7 +18,7 @@ def merge(reports: Sequence[Report]) -> Report:
     """One report for the whole job. Any of `reports` may itself be a merged one."""
     if len(reports) == 1:
         return reports[0]
-    deciding = sorted(_deciding(reports), key=lambda report: (_GRAVITY.index(report.verdict), -_work(report)))
+    deciding = sorted(_deciding(reports), key=lambda report: (WORST_FIRST.index(report.verdict), -_work(report)))
     findings = _merged_findings(reports)
     leader = deciding[0]  # supplies the figures that cannot be merged, such as the loop
     if findings and findings[0].severity is not Severity.NOTE:

@@ -6,7 +6,7 @@ from unleak.findings import Finding
 from unleak.heap.shape import ITEM
 from unleak.protocol import Proof
 from unleak.sizes import size
-from unleak.thresholds import proof as thresholds
+from unleak.thresholds.growth import MOST
 
 
 def with_proof(finding: Finding, proof: Proof, step: int) -> Finding:
@@ -19,7 +19,7 @@ def with_proof(finding: Finding, proof: Proof, step: int) -> Finding:
     if others:
         names = " and ".join(f"`{holder.name}`" for holder in others)
         text += f"only {size(freed)}. Letting go of {names} too freed {size(proof.freed_with_others)}."
-    elif freed < thresholds.MAJORITY * proof.expected:
+    elif freed < MOST * proof.expected:
         text += f"only {size(freed)} of {size(proof.expected)}. Something that unleak cannot see holds the rest."
     else:
         text += f"{size(freed)}."

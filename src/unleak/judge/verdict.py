@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from unleak.findings import Report, Severity, Verdict
 
+WORST_FIRST = (Verdict.LEAK, Verdict.GROWTH, Verdict.INCONCLUSIVE, Verdict.CLEAN)
+
 
 def conclude(report: Report, doubts: Iterable[str] = ()) -> Report:
     """Return `report` with the verdict that its findings and `doubts` support.

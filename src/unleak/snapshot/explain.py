@@ -68,6 +68,7 @@ class Evidence:
     subjects: Sequence[Root] = ()  # objects that the program asked unleak to watch
     gains: LineGains | None = None
     recount: Callable[[], dict[int, LoopState]] = dict  # other threads may have ended more steps before the fork
+    is_decisive: bool = False  # the verdict rests on this snapshot, so the program rather waits than goes without it
 
 
 class _Explanation(NamedTuple):

@@ -26,6 +26,7 @@ from unleak.snapshot.explain import Basis, Explainer
 from unleak.snapshot.samples import Sample
 from unleak.snapshot.sharing import FEWEST_ITEMS, OtherHolders
 from unleak.thresholds import proof as thresholds
+from unleak.thresholds.growth import MOST
 
 _MOST_TARGETS = 200
 _MOST_THREADS = 60
@@ -57,7 +58,7 @@ class Prover:
         if devices and not set(devices) <= device_bytes_in_copy().keys():
             return unmeasured
         proof = self._prove(growth)
-        if not proof or max(proof.freed, proof.freed_with_others) >= thresholds.MAJORITY * proof.expected:
+        if not proof or max(proof.freed, proof.freed_with_others) >= MOST * proof.expected:
             return proof
         # Pinned blocks, and some of a device, are freed only once the driver says that its streams have passed them.
         if devices:
@@ -206,7 +207,7 @@ class Prover:
         blamer = self._explainer.blamer(self._snapshot.heap)
         for cache in (cache for cache in HIDDEN_CACHES if cache.library in sys.modules):
             proof = self._call(cache.emptied_by, expected)
-            if proof.freed >= thresholds.MAJORITY * expected:
+            if proof.freed >= MOST * expected:
                 blame, chain = blamer.for_function(cache.turned_on_by), (Link("<native>", cache.holder),)
                 found = Finding(Severity.LEAK, Kind.UNBOUNDED_CACHE, cache.explanation, cache.fix, chain=chain)
                 found = replace(found, blame=blame and blame.location, library=cache.library, known_leak=cache.name)
@@ -217,7 +218,7 @@ class Prover:
         for sample, finding in self._explainer.library_holders(growth):
             self._note_what_walks_made()
             (freed,) = self._run(Trial([self._cut(sample.heap, [sample.route[-1].target])], collects=True))
-            if freed >= thresholds.MAJORITY * expected:
+            if freed >= MOST * expected:
                 name = Chains(sample.heap).expression(sample.route)
                 return Proof(f"Emptying `{name}`", freed, expected, diagnosis=finding)
         return None
@@ -237,7 +238,7 @@ class Prover:
             (freed,) = self._run(Trial([cut], collects=True)) if count else [0]
             return freed - sum(totals[site.key].total for site in sites[:count])
 
-        enough = thresholds.MAJORITY * expected
+        enough = MOST * expected
         if freed_by(len(sites)) < enough:
             return None
         index = bisect.bisect_left(range(len(sites)), True, key=lambda last: freed_by(last + 1) >= enough)

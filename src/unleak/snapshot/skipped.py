@@ -21,8 +21,8 @@ from unleak.snapshot.contents import Snapshot, site_totals
 from unleak.snapshot.samples import Sample
 from unleak.thresholds import skipping as thresholds
 from unleak.thresholds.diagnosis import CONTAINER_SHARE
-from unleak.thresholds.growth import LEAST_ORPHAN_RATE
-from unleak.thresholds.proof import MAJORITY, PROVED_SHARE
+from unleak.thresholds.growth import LEAST_ORPHAN_RATE, MOST
+from unleak.thresholds.proof import PROVED_SHARE
 
 _PROBES = 200
 _MOST_CANDIDATES = 4
@@ -57,7 +57,7 @@ class SkippedItems:
             return None
         heap = self._snapshot.in_full
         held = [obj for obj in orphans if obj in heap]
-        if len(held) < MAJORITY * len(orphans):
+        if len(held) < MOST * len(orphans):
             return None
         # Python tracks an old dict only once it is given such an object, and then it looks young itself.
         objects = [gain for obj in held for gain in self._gains_of(obj)]
@@ -74,10 +74,10 @@ class SkippedItems:
         if growth.is_orphan and self._snapshot.heap.is_sampled:  # items outside the sample, which counts for them
             return 0.0
         share = self._metered_share(growth)
-        is_in_doubt = share < (PROVED_SHARE if gained else MAJORITY)
+        is_in_doubt = share < (PROVED_SHARE if gained else MOST)
         if not is_in_doubt or not (gained or self._is_shared(growth)):
             return 1.0
-        if share < MAJORITY and share * growth.trend.rate < thresholds.LEAST_METERED_RATE:
+        if share < MOST and share * growth.trend.rate < thresholds.LEAST_METERED_RATE:
             share = 0.0
             if gained:
                 self.replaced.update(filter(None, map(self._skipping_site, gained.objects[-_PROBES:])))
@@ -134,7 +134,7 @@ class SkippedItems:
         elsewhere = paths_avoiding(self._snapshot.in_full, itertools.chain.from_iterable(probes), site.objects)
         shared = [statistics.fmean(obj in elsewhere for obj in objects) for objects in probes]
         total = sum(weight * share for weight, share in zip(weights, shared, strict=True))
-        return total > MAJORITY * sum(weights)
+        return total > MOST * sum(weights)
 
     def _skipping_site(self, obj: object) -> int | None:
         skipped, heap = self._snapshot.heap.skipped, self._snapshot.in_full

@@ -2,5 +2,4 @@
 
 # The walk's sizes are estimates for everything but buffers, so a measurement of this share of them confirms them.
 PROVED_SHARE = 0.8
-MAJORITY = 0.5  # a suspect explains a growth only if it accounts for most of it
 OTHER_HOLDER_SHARE = 0.05  # of the leaked memory. A second variable that reaches less is not worth naming

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from unleak.findings import Advice, Finding, Kind, Report, Severity, Verdict
 from unleak.judge.fingerprints import stamped
-from unleak.judge.verdict import conclude
+from unleak.judge.verdict import WORST_FIRST, conclude
 from unleak.native.events import NativeRun, ProgramRecording
 from unleak.native.judge import advice, coverage, explaining, suspects, trends
 from unleak.native.judge.advice import AtExit
@@ -20,7 +20,6 @@ from unleak.thresholds import native as thresholds
 
 _MOST_FINDINGS = 6
 _MOST_POINTS = 40
-_WORST_FIRST = (Verdict.LEAK, Verdict.GROWTH, Verdict.INCONCLUSIVE, Verdict.CLEAN)
 
 
 def judge(run: NativeRun) -> Report:
@@ -33,7 +32,7 @@ def _worst_report(run: NativeRun) -> Report:
         cause = f"could not be traced: {run.wrapper_error}" if run.wrapper_error else "started no program to record"
         return conclude(Report(seconds=0), [f"{run.wrapper} {cause}. {coverage.IN_FRONT}"])
     reports = [(program.label, _ProgramAssessment(program, run.accepted).report()) for program in run.programs]
-    (label, report), *others = sorted(reports, key=lambda pair: _WORST_FIRST.index(pair[1].verdict))
+    (label, report), *others = sorted(reports, key=lambda pair: WORST_FIRST.index(pair[1].verdict))
     if not run.wrapper:
         return report
     also = ", ".join(dict.fromkeys(f"{other} ({theirs.verdict})" for other, theirs in others))
