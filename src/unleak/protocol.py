@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 NATIVE = 0  # the key of the growth that no site explains
 ALLOCATED, RESIDENT = "allocated", "resident"  # the meters that a summary has
-NATIVE_COMMAND = "unleak native -- python PROGRAM"  # in a fix, where the supervisor puts the real command
+NATIVE_COMMAND = "unleak native -- python PROGRAM"  # in advice, where the supervisor puts the real command
 
 
 @dataclass(frozen=True)
@@ -235,6 +235,7 @@ class Summary:
     is_walked: bool = True  # if not, it has only total memory
     skips: SkipCounts = field(default_factory=dict)
     uncounted: int | None = None  # all memory in use, on any device, beyond the sites
+    small_objects: int = 0  # bytes in Python's own allocator, if they are known and not already in `unexplained`
 
     @property
     def walked_bytes(self) -> int:

@@ -73,6 +73,11 @@ def estimate(points: Sequence[Point], least_rate: float = 0.0, noise: float = 0.
     return Trend(found.rate, start, steps, gain, rises / (len(points) - 1), found.answer, found.low, found.high)
 
 
+def slope(points: Sequence[Point]) -> float:
+    """The Theil-Sen slope of points at different steps, whether or not they grow steadily. 0 for a single point."""
+    return _theil_sen([list(points)])[0]
+
+
 def straight_floor(points: Sequence[Point]) -> list[Point]:
     """The points on one rising line that no other lies below, from warm-up to the end. Empty if too few are.
 

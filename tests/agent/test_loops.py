@@ -385,7 +385,9 @@ def test_a_loader_whose_first_rows_are_large_does_not_hide_a_brief_loop(workspac
 @pytest.mark.parametrize(("stored", "verdict"), [("data", "growth"), ("len(data)", "clean")])
 def test_a_growing_loop_gets_its_snapshots_although_those_of_earlier_loops_still_wait(workspace, stored, verdict):
     setup = "".join(f"table{n} = []\nfor row in range(12):\n    table{n}.append(bytes(900))\n" for n in range(16))
-    loop = f"kept = []\nfor step in range(24):\n    data = bytes(sum(range(20_000)) // 1_000)\n    kept.append({stored})"
+    loop = (
+        f"kept = []\nfor step in range(24):\n    data = bytes(sum(range(20_000)) // 1_000)\n    kept.append({stored})"
+    )
     outcome = workspace.diagnose(setup + loop, prelude="")
     assert outcome.verdict == verdict, outcome.stderr
 

@@ -9,7 +9,7 @@ from unleak.findings import Finding, Kind, Location, Severity
 from unleak.judge.events import Criteria, Diagnosed, Outcome, ProcessStarted, ProofsMade, SnapshotEnded
 from unleak.judge.growth import find_growth
 from unleak.judge.process import ProcessJudge
-from unleak.protocol import Draft, Proof, Used
+from unleak.protocol import NATIVE, Draft, Proof, Used
 
 RECORDED = {name: recordings.summaries(name) for name in recordings.PROGRAMS}
 INPUT_BYTES = 100 * 256 * 4  # which each step's graph saves
@@ -70,6 +70,23 @@ def test_growth_that_no_snapshot_explained_is_owned_up_to():
 def test_a_sawtooth_with_drift_leaks_at_its_drift():
     report = replay(RECORDED["trimmed by less"])[0].report(True)
     assert report.verdict == "leak" and report.bytes_per_step == pytest.approx(0.3 * INPUT_BYTES, rel=0.3)
+
+
+@pytest.mark.parametrize("is_lasting", [True, False])
+def test_in_threads_what_rises_at_the_snapshots_must_also_rise_between_them(is_lasting):
+    """Otherwise it is the temporaries of the steps under way, which a few snapshots have caught in rising order."""
+
+    def lifted(summary):
+        moment = summary.moment
+        state, rate = moment.loops[moment.pacer], 10_000
+        levels = tuple((step, level + is_lasting * rate * step) for step, level in state.levels)
+        moment = replace(moment, is_concurrent=True, loops={moment.pacer: replace(state, levels=levels)})
+        rise = rate * state.iterations
+        unexplained = {meter: reading + rise for meter, reading in summary.unexplained.items()}
+        return replace(summary, moment=moment, unexplained=unexplained)
+
+    found = {growth.key for growth in find_growth([lifted(summary) for summary in RECORDED["kept number"]])}
+    assert (NATIVE in found) is is_lasting
 
 
 def test_four_passes_of_an_outer_loop_give_its_rate():

@@ -264,6 +264,22 @@ def test_the_meter_finds_the_line_of_native_growth_among_larger_passing_rises(wo
     assert (outcome.finding["kind"], outcome.finding["blame"]["source"]) == ("native-growth", "libc.malloc(100_000)")
 
 
+@pytest.mark.parametrize("leaked", [0, 20_000])
+def test_working_off_a_queue_of_small_objects_is_no_native_growth_and_hides_none(workspace, leaked):
+    source = f"""
+        import ctypes
+        libc, jobs = ctypes.CDLL(None), [[(float(n), str(n)) for n in range(60)] for _ in range(100)]
+        while jobs:
+            job = jobs.pop()
+            model(batch()).sum().backward()
+            libc.malloc({leaked})
+    """
+    outcome = workspace.diagnose(source)
+    assert [finding["kind"] for finding in outcome.report["findings"]] == ["native-growth"] * bool(leaked)
+    assert outcome.verdict == ("leak" if leaked else "clean"), outcome.stderr
+    assert not leaked or outcome.finding["bytes_per_step"] == pytest.approx(leaked, rel=0.2)
+
+
 # A tuple is resized at its 11th item, and from then on is among the young objects. Short loops end just after that jump.
 @pytest.mark.parametrize(("container", "steps"), [("tuple", 13), ("tuple", 16), ("tuple", 60), ("list", 60)])
 def test_a_container_that_the_interpreter_is_still_filling(workspace, container, steps):

@@ -24,10 +24,8 @@ def replay(path: str, command: str) -> "Report | PeakReport":
 def _run(path: str) -> Report:
     # The judges are imported late, since `unleak run` loads this module too, before it starts the program.
     from unleak.judge import events, job
-    from unleak.judge.verdict import conclude
 
-    report = job.replay(event_log.read(path, get_args(events.Event)))
-    return report or conclude(Report(), ["The command started no Python that unleak could watch."])
+    return job.replay(event_log.read(path, get_args(events.Event)))
 
 
 def _peak(path: str) -> "PeakReport":

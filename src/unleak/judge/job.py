@@ -7,7 +7,13 @@ from unleak.findings import Report, Verdict
 from unleak.judge import merging
 from unleak.judge.events import Event, JobEnded, ProcessEnded, ProcessStarted
 from unleak.judge.process import ProcessJudge
+from unleak.judge.verdict import conclude
+from unleak.protocol import NATIVE_COMMAND
 
+_NO_PYTHON = (
+    "The command started no Python that unleak could watch. That needs Python 3.11 or later on this machine, and a "
+    f"command that keeps the PYTHONPATH that unleak sets. For a compiled program, run `{NATIVE_COMMAND}`."
+)
 _MOST_REPORTS = 200  # of processes that have ended. They are then merged, since a job may make workers for ever
 
 
@@ -17,7 +23,7 @@ class JobJudge:
     def __init__(self) -> None:
         self.running: dict[int, ProcessJudge] = {}  # by the number that the process has in the log
         self.reports: list[Report] = []  # of the processes that have ended
-        self.report: Report | None = None  # once the job has ended, unless no Python was watched
+        self.report = conclude(Report(), ["The log ends before the job does."])  # until `JobEnded`
         self.judged_pids: set[int] = set()  # of those that got a verdict other than inconclusive
         self._main: ProcessJudge | None = None
 
@@ -41,7 +47,7 @@ class JobJudge:
         reports = [*self.reports, report]
         self.reports = [merging.merge(reports)] if len(reports) > _MOST_REPORTS else reports
 
-    def _merged(self, end: JobEnded) -> Report | None:
+    def _merged(self, end: JobEnded) -> Report:
         """A child's growth is given per step of the main process, or per second if that has no steps."""
         main = self._main
         if main and main.has_steps:
@@ -49,10 +55,10 @@ class JobJudge:
         else:
             reports = [main.report(not end.ending)] if main else []
             reports += [*self.reports, *(child.report() for child in end.children)]
-        return replace(merging.merge(reports), ending=end.ending) if reports else None
+        return replace(merging.merge(reports) if reports else conclude(Report(), [_NO_PYTHON]), ending=end.ending)
 
 
-def replay(events: Iterable[tuple[int, Event]]) -> Report | None:
+def replay(events: Iterable[tuple[int, Event]]) -> Report:
     judge = JobJudge()
     for process, event in events:
         judge.take(process, event)

@@ -9,7 +9,7 @@ from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST
 from unleak.judge.history import LoopHistory, growing, is_unbroken, keeps_up
 from unleak.protocol import ALLOCATED, NATIVE, RESIDENT, Growth, Summary
-from unleak.series import Point, straight_floor
+from unleak.series import Point, slope, straight_floor
 from unleak.thresholds import growth as thresholds
 from unleak.thresholds.series import ENOUGH_RISES
 
@@ -21,8 +21,11 @@ _ORPHAN_ROOTS = Anchor.ELSEWHERE.name, Anchor.WAITING_CYCLE.name
 def unexplained_growth(history: LoopHistory) -> Iterator[Growth]:
     for meter, (least_rate, least_gain) in least_unexplained(history).items():
         plain = metered(history, meter)
-        for points in (plain, _with_orphans(history, meter), straight_floor(plain)):
+        floor = straight_floor(plain)  # it has none of the readings that other threads have lifted
+        for points in (plain, _with_orphans(history, meter), floor):
             if not ((trend := growing(points, least_rate, least_gain)) and is_unbroken(points, trend)):
+                continue
+            if meter == ALLOCATED and points is not floor and _is_in_flight(history, points[trend.start :]):
                 continue
             start = points[trend.start].value
             within = [(a, b) for a, b in itertools.pairwise(points) if history.is_within_pass(a.step, b.step)]
@@ -45,7 +48,24 @@ def metered(history: LoopHistory, meter: str) -> list[Point]:
     summaries = [summary for summary in history.summaries if meter in summary.unexplained]
     if len(summaries) > ENOUGH_RISES + 1 and summaries[-1].moment.closing and not _has_collected(*summaries[-2:]):
         summaries.pop()  # it was taken after the loop, when the last step's variables may be gone
-    return history.points(summaries, lambda summary: summary.unexplained[meter])
+    return _unexplained(history, summaries, meter)
+
+
+def _unexplained(history: LoopHistory, summaries: list[Summary], meter: str) -> list[Point]:
+    """Python's small objects are walked but do not come from malloc, so freeing them must not pass for growth."""
+    small = history.points(summaries, lambda summary: summary.small_objects)
+    are_freed = meter == ALLOCATED and all(point.value for point in small) and slope(small) < 0
+    return history.points(summaries, lambda summary: summary.unexplained[meter] + are_freed * summary.small_objects)
+
+
+def _is_in_flight(history: LoopHistory, points: list[Point]) -> bool:
+    """Whether the rise is only the temporaries of other threads' steps, which a few snapshots caught in rising order.
+
+    Total memory is read far more often, and would rise too.
+    """
+    levels = [level for level in history.levels if level.step >= points[0].step]
+    can_tell = history.summaries[-1].moment.is_concurrent and len(levels) >= thresholds.DENSE_FACTOR * len(points)
+    return can_tell and slope(levels) < thresholds.MOST * slope(points)
 
 
 def _has_collected(before: Summary, after: Summary) -> bool:
@@ -69,7 +89,8 @@ def _with_orphans(history: LoopHistory, meter: str) -> list[Point]:
     changes = [(b.value - a.value, b.step - a.step) for a, b in itertools.pairwise(orphans)]
     if len(changes) < ENOUGH_RISES or max(abs(nbytes) for nbytes, _ in changes) <= thresholds.LEAST_GARBAGE:
         return []
-    both = history.points(summaries, lambda summary: summary.unexplained[meter] + _orphan_bytes(summary))
+    pairs = zip(_unexplained(history, summaries, meter), orphans, strict=True)
+    both = [point._replace(value=point.value + other.value) for point, other in pairs]
     steepest = max(changes, key=lambda change: change[0] / change[1])
     gain, steps = both[-1].value - both[0].value, both[-1].step - both[0].step
     orphans_rate = (orphans[-1].value - orphans[0].value - steepest[0]) / (steps - steepest[1])

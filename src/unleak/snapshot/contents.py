@@ -138,7 +138,10 @@ class Snapshot:
             if self.skips:  # or the small objects that skipped items gain would show nowhere
                 unexplained[ALLOCATED] += small_objects
         limits = frozenset(self._readers.limits)
-        return Summary(moment, dict(largest), unexplained, limits, skips=self.skips, uncounted=uncounted)
+        left_out = 0 if self.skips else small_objects or 0
+        return Summary(
+            moment, dict(largest), unexplained, limits, skips=self.skips, uncounted=uncounted, small_objects=left_out
+        )
 
 
 def site_totals(heap: Heap) -> dict[int, Totals]:

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING
 
 from unleak.agent import variables
 from unleak.findings import Finding, Report
-from unleak.judge.verdict import conclude
 from unleak.process import channel
 from unleak.protocol import NATIVE_COMMAND, Settings
 from unleak.session import Ending, Session
@@ -27,11 +26,6 @@ from unleak.thresholds.judging import LEAST_DATA_RATE
 if TYPE_CHECKING:
     from unleak.event_log import EventLog
     from unleak.supervisor.listener import Listener
-
-_NO_PYTHON = (
-    "The command started no Python that unleak could watch. That needs Python 3.11 or later on this machine, and a "
-    "command that keeps the PYTHONPATH that unleak sets. For a compiled program, run `{}`."
-)
 
 
 @dataclass(frozen=True)
@@ -103,10 +97,9 @@ class Supervisor:
             report = replace(report, limits=(*report.limits, f"{job.folder} could not be written: {error.strerror}."))
         return report, ending
 
-    def _completed(self, report: Report | None, ending: Ending) -> Report:
+    def _completed(self, report: Report, ending: Ending) -> Report:
         job = self._job
         native = shlex.join(["unleak", "native", "--", *([] if job.is_command else [_python()]), *job.command])
-        report = report or conclude(Report(), [_NO_PYTHON.format(native)])
         return with_command(replace(report, ending=str(ending)), job.command, native)
 
     def _on_leak(self, announce: Callable[[Finding], None], finding: Finding, listener: "Listener") -> None:
@@ -134,7 +127,9 @@ class Supervisor:
 def with_command(report: Report, command: Sequence[str], native: str) -> Report:
     """`native` runs the same program under `unleak native`."""
     findings = tuple(replace(f, fix=f.fix.replace(NATIVE_COMMAND, native)) for f in report.findings)
-    return replace(report, findings=findings, command=tuple(command))
+    return replace(
+        report, findings=findings, reason=report.reason.replace(NATIVE_COMMAND, native), command=tuple(command)
+    )
 
 
 def _python() -> str:

@@ -89,8 +89,8 @@ class Processes:
             reports = [*self._judge.reports, *filter(None, (listener.so_far for listener in self._unreported))]
         return merging.merge(reports) if reports else None
 
-    def finish(self, ending: str = "") -> Report | None:
-        """None if no Python was watched. `ending` says how the job ended, unless it simply finished."""
+    def finish(self, ending: str = "") -> Report:
+        """`ending` says how the job ended, unless it simply finished."""
         if self._entrance:
             self._entrance[0].shutdown(socket.SHUT_RD)  # those that wait to be accepted still are
             self._entrance[1].join()

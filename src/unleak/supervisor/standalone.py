@@ -5,7 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
-from unleak.findings import Finding, Report
+from unleak.findings import Finding
 from unleak.judge.events import Criteria
 from unleak.process.channel import Stream
 from unleak.protocol import Ended, Supervise
@@ -23,23 +23,18 @@ def serve(*descriptors: str) -> None:
         if order.announces:
             announce(finding)
 
-    def finish(ending: str = "") -> Report:
-        report = processes.finish(ending)
-        assert report  # since a process was added
-        return report
-
     processes = Processes(order.program, Criteria(order.accepted), on_leak, is_live=bool(order.folder))
     processes.add(order.program, None, (our_end, agents_end))
     if order.folder:
         writer = FolderWriter(Path(order.folder), processes.so_far)
         connection.recv(1)  # until the program has gone
-        writer.finish(finish())
+        writer.finish(processes.finish())
         return
     try:
         program.receive(Ended)
     except (EOFError, OSError):
         from unleak.report import terminal
 
-        terminal.print_report(finish(ending="The program ended inside the loop."), sys.stderr)
+        terminal.print_report(processes.finish(ending="The program ended inside the loop."), sys.stderr)
     else:
-        program.send(finish())
+        program.send(processes.finish())
