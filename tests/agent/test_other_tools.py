@@ -10,6 +10,12 @@ for step in range(30):
     kept.append({stored})
 print(len(data))
 """
+# On 3.11 it is unleak's background thread that sees the tool take the hook, and the loop may end before it has looked.
+UNTIL_NOTICED = """
+import sys, time
+agent = sys.modules.get("unleak.agent.loop_agent")
+while agent and not agent.LoopAgent.at_work.connection.status.has_failed: time.sleep(0.01)
+"""
 TOOLS = {
     "coverage": (["-m", "coverage", "run"], ""),
     "pdb": (["-m", "pdb", "-c", "break 4", "-c", "continue"], "continue\n" * 30 + "quit\n"),
@@ -23,7 +29,7 @@ TOOLS = {
 def test_the_tool_keeps_working(workspace, name, stored):
     tool, stdin = TOOLS[name]
     workspace.environment |= {"COVERAGE_CORE": "ctrace", "PYDEVD_DISABLE_FILE_VALIDATION": "1"}
-    program = workspace.write(LOOP.format(stored=stored))
+    program = workspace.write(LOOP.format(stored=stored) + ("" if HAS_MONITORING else UNTIL_NOTICED))
     plain, watched = workspace.python(*tool, program, stdin=stdin), workspace.run(*tool, program, stdin=stdin)
     assert plain.status == 0 and watched.stdout == plain.stdout
     if name == "coverage":

@@ -146,6 +146,7 @@ def test_a_recursion_error_that_the_program_catches(workspace):
 
 def test_a_program_that_closes_its_descriptors(workspace):
     assert workspace.diagnose("import os\nos.closerange(3, 256)" + KEEPS, prelude="").verdict == "growth"
+    # It runs for long enough to be judged against time, and that must not make it clean.
     outcome = workspace.run(workspace.write("import os, time\nos.closerange(3, 65536)\ntime.sleep(3.5)" + KEEPS))
     assert (outcome.status, outcome.verdict) == (0, "inconclusive"), outcome.stderr
     assert "closed unleak's connection" in outcome.report["limits"][0]

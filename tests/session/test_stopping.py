@@ -180,16 +180,30 @@ def test_a_job_that_ignores_ctrl_c_is_stopped_between_steps(someone):
     assert outcome.stdout == "True\n" and "Force" not in outcome.stderr, outcome.stderr
 
 
+def test_seconds_stops_the_job_as_ctrl_c_would(someone):
+    source = """
+    try:
+        time_is_up()
+        while True:
+            time.sleep(0.01)
+    except KeyboardInterrupt:
+        print("saved")
+    """
+    someone.workspace.write(source, prelude=STEPS)
+    outcome = run(someone, *TIMED, "--", "bash", "-c", "python program.py; true")
+    assert (outcome.status, outcome.stdout) == (0, "saved\n") and "--seconds" in outcome.report["ending"]
+
+
 @pytest.mark.parametrize("stop", STOPS)
 def test_steps_in_a_thread_end_the_main_thread_once_it_has_saved(someone, stop):
     source = """
     import threading
+    from unleak.agent.loop_agent import LoopAgent
     def save(file):
         file.write("first ")
-        steps = -1
-        while steps < 12 or steps < len(ended):  # until the steps have stopped
-            steps = len(ended)
+        while not LoopAgent.at_work.connection.status.has_stopped:
             time.sleep(0.3)
+        time.sleep(0.3)  # a chance for unleak to interrupt the save, which it must not take
         file.write("second")
     trainer = threading.Thread(target=train)
     try:

@@ -276,14 +276,6 @@ def test_a_server_with_a_thread_for_each_request(workspace, port, stored, verdic
     assert verdict == "clean" or outcome.finding["bytes_per_step"] == pytest.approx(100_000, rel=0.2)
 
 
-def test_seconds_stops_the_job_as_ctrl_c_would(workspace):
-    workspace.write(
-        "import time\ntry:\n    while True:\n        time.sleep(0.01)\nexcept KeyboardInterrupt:\n    print('saved')"
-    )
-    outcome = workspace.run("--seconds", "3", "--", "bash", "-c", "python program.py; true")
-    assert (outcome.status, outcome.stdout) == (0, "saved\n") and "--seconds" in outcome.report["ending"]
-
-
 def merged(workspace):
     outcome = workspace.unleak("report", "shared")
     return outcome.status, " ".join(outcome.stdout.split())

@@ -205,8 +205,8 @@ def _needs_explaining(nest: NestRecord, growth: Growth) -> bool:
     if growth.key not in nest.explained_at:
         return True
     (gain, then), now = nest.explained_at[growth.key], nest.moment
-    has_line = nest.drafts[growth.key].finding.blame or growth.key == NATIVE
-    if has_line and not now.is_well_traced:
+    has_line = nest.drafts[growth.key].finding.blame
+    if (has_line or growth.key == NATIVE) and not now.is_well_traced:
         return False
     is_seen_better = now.is_well_traced > then.is_well_traced or now.runs_backward > then.runs_backward
     factor = thresholds.EXPLAIN_AGAIN if has_line else thresholds.EXPLAIN_AGAIN_WITHOUT_LINE
