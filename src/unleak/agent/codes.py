@@ -39,7 +39,8 @@ class Code:
         self.starts_batch = (module, code.co_name) == launchers.BATCH_START
         self.is_coroutine = bool(code.co_flags & inspect.CO_COROUTINE)
         self._runs_tasks = package == "asyncio"
-        self.is_import = not is_user and code.co_name == "<module>" and not code.co_filename.startswith("<")
+        is_program = is_user or (module == "__main__" and self.author is Author.LIBRARY)  # as in `-m pytest`
+        self.is_import = not is_program and code.co_name == "<module>" and not code.co_filename.startswith("<")
         self.is_traced = self.may_loop or is_user
         names_itself = code.co_name in code.co_names or code.co_name in code.co_freevars
         self.may_recurse = is_user and names_itself and not self.is_resumable
