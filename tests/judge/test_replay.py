@@ -62,6 +62,15 @@ def test_a_leak_is_announced_once_and_sooner_if_memory_is_short(free, step):
     assert judge.report(True).steps_left == pytest.approx(free / INPUT_BYTES, rel=0.1)
 
 
+@pytest.mark.parametrize(("line", "severities"), [(5, ["leak"]), (6, ["leak", "note"])])
+def test_a_leak_that_was_announced_under_another_path_has_stopped_only_if_its_line_has(line, severities):
+    judge, _ = replay(RECORDED["kept graph"])
+    (nest,) = judge.assessment.nests.values()
+    ((key, finding),) = nest.announced.items()
+    nest.announced[key + 1] = replace(finding, blame=replace(finding.blame, line=line))
+    assert [finding.severity for finding in judge.report(True).findings] == severities
+
+
 def test_growth_that_no_snapshot_explained_is_owned_up_to():
     report = replay(RECORDED["kept graph"], draft=None)[0].report(True)
     assert report.verdict == "inconclusive" and "should have explained it failed" in report.reason

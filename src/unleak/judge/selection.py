@@ -29,7 +29,7 @@ def compare_snapshots(assessment: Assessment, has_finished: bool, children: Coll
     own = [(nest, assessment.findings(nest, has_finished)) for nest in nests]
     found = [finding for nest, pairs in own for growth, finding in pairs if _matters(nest, main, growth, finding)]
     found = _best_views(found, nests)
-    notes = [note for nest, pairs in own for note in _withdrawn(nest, [growth for growth, _ in pairs])]
+    notes = [note for nest, pairs in own for note in _withdrawn(nest, pairs)]
     if not any(finding.severity is Severity.LEAK for finding in found):  # or what they describe is part of the leak
         notes += [note for nest in nests for note in nest.notes]
     loop, accepted = main.loop(main.judged_loops()[0]), assessment.criteria.accepted
@@ -93,14 +93,16 @@ def _best_views(found: list[Finding], nests: list[NestRecord]) -> list[Finding]:
     return [finding for finding in found if finding in direct or cause(finding) not in map(cause, direct)]
 
 
-def _withdrawn(nest: NestRecord, growths: list[Growth]) -> list[Finding]:
+def _withdrawn(nest: NestRecord, pairs: list[tuple[Growth, Finding]]) -> list[Finding]:
     """A note for each leak that was announced during the run, and then went away."""
-    standing = {growth.key for growth in growths}
+    standing = {growth.key for growth, _ in pairs}
+    causes = [cause(finding) for _, finding in pairs]  # a leak that goes on may be seen under another path
     standing |= {key for growth in nest.growths if growth.key in standing for key in growth.gains}
     return [
         replace(finding, severity=Severity.NOTE, explanation=f"{finding.explanation} It later stopped growing.")
         for key, finding in nest.announced.items()
-        if key not in standing and not (standing and finding.kind is Kind.NATIVE_GROWTH)  # it now has a holder
+        if key not in standing and cause(finding) not in causes
+        if not (standing and finding.kind is Kind.NATIVE_GROWTH)  # it now has a holder
     ]
 
 
