@@ -81,18 +81,20 @@ def test_a_sawtooth_with_drift_leaks_at_its_drift():
     assert report.verdict == "leak" and report.bytes_per_step == pytest.approx(0.3 * INPUT_BYTES, rel=0.3)
 
 
-@pytest.mark.parametrize("is_lasting", [True, False])
-def test_in_threads_what_rises_at_the_snapshots_must_also_rise_between_them(is_lasting):
+@pytest.mark.parametrize(("is_lasting", "freed"), [(True, 0), (False, 0), (True, 100_000)])
+def test_in_threads_what_rises_at_the_snapshots_must_also_rise_between_them(is_lasting, freed):
     """Otherwise it is the temporaries of the steps under way, which a few snapshots have caught in rising order."""
 
     def lifted(summary):
         moment = summary.moment
         state, rate = moment.loops[moment.pacer], 10_000
-        levels = tuple((step, level + is_lasting * rate * step) for step, level in state.levels)
+        levels = tuple((step, level + (is_lasting * rate - freed) * step) for step, level in state.levels)
         moment = replace(moment, is_concurrent=True, loops={moment.pacer: replace(state, levels=levels)})
         rise = rate * state.iterations
         unexplained = {meter: reading + rise for meter, reading in summary.unexplained.items()}
-        return replace(summary, moment=moment, unexplained=unexplained)
+        key, root = next((key, site) for key, site in summary.sites.items() if site.label == "GLOBAL")
+        sites = summary.sites | {key: root._replace(total=root.total + freed * (70 - state.iterations))}
+        return replace(summary, moment=moment, unexplained=unexplained, sites=sites)
 
     found = {growth.key for growth in find_growth([lifted(summary) for summary in RECORDED["kept number"]])}
     assert (NATIVE in found) is is_lasting

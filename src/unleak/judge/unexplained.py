@@ -11,6 +11,7 @@ from unleak.judge.history import LoopHistory, growing, is_unbroken, keeps_up
 from unleak.protocol import ALLOCATED, NATIVE, RESIDENT, Growth, Summary
 from unleak.series import Point, slope, straight_floor
 from unleak.thresholds import growth as thresholds
+from unleak.thresholds.judging import MAJOR_GAIN
 from unleak.thresholds.series import ENOUGH_RISES
 
 _LEAST_ALLOCATED = thresholds.LEAST_ORPHAN_RATE, thresholds.LEAST_ALLOCATED_GAIN
@@ -61,11 +62,12 @@ def _unexplained(history: LoopHistory, summaries: list[Summary], meter: str) -> 
 def _is_in_flight(history: LoopHistory, points: list[Point]) -> bool:
     """Whether the rise is only the temporaries of other threads' steps, which a few snapshots caught in rising order.
 
-    Total memory is read far more often, and would rise too.
+    Total memory is read far more often, and would rise too, unless the program has freed much of its own data.
     """
     levels = [level for level in history.levels if level.step >= points[0].step]
     can_tell = history.summaries[-1].moment.is_concurrent and len(levels) >= thresholds.DENSE_FACTOR * len(points)
-    return can_tell and slope(levels) < thresholds.MOST * slope(points)
+    walked = [summary.walked_bytes for summary in history.summaries]
+    return can_tell and max(walked) - walked[-1] < MAJOR_GAIN and slope(levels) < thresholds.MOST * slope(points)
 
 
 def _has_collected(before: Summary, after: Summary) -> bool:
