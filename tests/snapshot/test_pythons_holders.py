@@ -267,8 +267,8 @@ def test_the_meter_finds_the_line_of_native_growth_among_larger_passing_rises(wo
 @pytest.mark.parametrize("leaked", [0, 20_000])
 def test_working_off_a_queue_of_small_objects_is_no_native_growth_and_hides_none(workspace, leaked):
     source = f"""
-        import ctypes
-        libc, jobs = ctypes.CDLL(None), [[(float(n), str(n)) for n in range(60)] for _ in range(100)]
+        import ctypes, json
+        libc, jobs = ctypes.CDLL(None), json.loads(json.dumps([[[0.5, "ab"]] * 60] * 100))
         while jobs:
             job = jobs.pop()
             model(batch()).sum().backward()

@@ -28,6 +28,11 @@ def unexplained_growth(history: LoopHistory) -> Iterator[Growth]:
                 continue
             if meter == ALLOCATED and points is not floor and _is_in_flight(history, points[trend.start :]):
                 continue
+            if meter == ALLOCATED and (share := _real_share(history, points[trend.start :])) < 1:
+                trend = trend.scaled(share)._replace(gain=trend.gain * share)
+                if trend.rate < least_rate or trend.gain < least_gain:
+                    continue
+                points = [point._replace(value=point.value * share) for point in points]
             start = points[trend.start].value
             within = [(a, b) for a, b in itertools.pairwise(points) if history.is_within_pass(a.step, b.step)]
             if within and not any(keeps_up(*part, trend) for part in within[-2:]):
@@ -49,14 +54,14 @@ def metered(history: LoopHistory, meter: str) -> list[Point]:
     summaries = [summary for summary in history.summaries if meter in summary.unexplained]
     if len(summaries) > ENOUGH_RISES + 1 and summaries[-1].moment.closing and not _has_collected(*summaries[-2:]):
         summaries.pop()  # it was taken after the loop, when the last step's variables may be gone
-    return _unexplained(history, summaries, meter)
+    return history.points(summaries, lambda summary: summary.unexplained[meter])
 
 
-def _unexplained(history: LoopHistory, summaries: list[Summary], meter: str) -> list[Point]:
-    """Python's small objects are walked but do not come from malloc, so freeing them must not pass for growth."""
-    small = history.points(summaries, lambda summary: summary.small_objects)
-    are_freed = meter == ALLOCATED and all(point.value for point in small) and slope(small) < 0
-    return history.points(summaries, lambda summary: summary.unexplained[meter] + are_freed * summary.small_objects)
+def _real_share(history: LoopHistory, points: list[Point]) -> float:
+    """Of a rise. Python's small objects are walked but do not come from malloc, so freeing them looks like growth."""
+    small = history.points([s for s in history.summaries if s.small_objects], lambda summary: summary.small_objects)
+    freed, rate = -slope([point for point in small if points[0].step <= point.step <= points[-1].step]), slope(points)
+    return 1 - freed / rate if freed > 0 < rate else 1.0
 
 
 def _is_in_flight(history: LoopHistory, points: list[Point]) -> bool:
@@ -91,8 +96,7 @@ def _with_orphans(history: LoopHistory, meter: str) -> list[Point]:
     changes = [(b.value - a.value, b.step - a.step) for a, b in itertools.pairwise(orphans)]
     if len(changes) < ENOUGH_RISES or max(abs(nbytes) for nbytes, _ in changes) <= thresholds.LEAST_GARBAGE:
         return []
-    pairs = zip(_unexplained(history, summaries, meter), orphans, strict=True)
-    both = [point._replace(value=point.value + other.value) for point, other in pairs]
+    both = history.points(summaries, lambda summary: summary.unexplained[meter] + _orphan_bytes(summary))
     steepest = max(changes, key=lambda change: change[0] / change[1])
     gain, steps = both[-1].value - both[0].value, both[-1].step - both[0].step
     orphans_rate = (orphans[-1].value - orphans[0].value - steepest[0]) / (steps - steepest[1])
