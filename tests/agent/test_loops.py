@@ -382,13 +382,42 @@ def test_a_loader_whose_first_rows_are_large_does_not_hide_a_brief_loop(workspac
     assert outcome.verdict == verdict, outcome.stderr
 
 
+# Forking is much quicker than judging, so these leave as many snapshots waiting as may.
+SET_UP_LOOPS = "".join(f"table{n} = []\nfor row in range(14):\n    table{n}.append(bytes(900))\n" for n in range(16))
+
+
+@pytest.mark.parametrize("pause", ["pass", "time.sleep(0.001)"])
 @pytest.mark.parametrize(("stored", "verdict"), [("data", "growth"), ("len(data)", "clean")])
-def test_a_growing_loop_gets_its_snapshots_although_those_of_earlier_loops_still_wait(workspace, stored, verdict):
-    setup = "".join(f"table{n} = []\nfor row in range(12):\n    table{n}.append(bytes(900))\n" for n in range(16))
-    loop = (
-        f"kept = []\nfor step in range(24):\n    data = bytes(sum(range(20_000)) // 1_000)\n    kept.append({stored})"
-    )
-    outcome = workspace.diagnose(setup + loop, prelude="")
+def test_a_growing_loop_gets_its_snapshots_although_those_of_earlier_loops_still_wait(
+    workspace, stored, verdict, pause
+):
+    loop = f"""
+        import time
+        kept = []
+        for step in range(24):
+            data = bytes(200_000)
+            kept.append({stored})
+            {pause}
+    """
+    outcome = workspace.diagnose(loop, prelude=SET_UP_LOOPS)
+    assert outcome.verdict == verdict, outcome.stderr
+
+
+@pytest.mark.parametrize(("last", "verdict"), [("pass", "leak"), ("libc.free(block)", "clean")])
+def test_a_small_native_leak_gets_its_later_snapshots_although_those_of_earlier_loops_still_wait(
+    workspace, last, verdict
+):
+    loop = f"""
+        for step in range(100):
+            weight.exp().sum()
+            block = libc.malloc(20_000)
+            {last}
+    """
+    start = """import ctypes, torch
+libc, weight = ctypes.CDLL(None), torch.ones(4, requires_grad=True)
+libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+"""
+    outcome = workspace.diagnose(loop, prelude=start + SET_UP_LOOPS)
     assert outcome.verdict == verdict, outcome.stderr
 
 

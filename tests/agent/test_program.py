@@ -286,7 +286,7 @@ def test_an_error_in_the_agent_spares_the_program_and_is_never_clean(workspace):
         for step in range(40):
             model(batch())
             if step == 25:
-                pacer._is_light = None
+                pacer.is_light = None
         print("finished")
     """
     outcome = workspace.run(workspace.write(source, prelude=TORCH))

@@ -16,7 +16,7 @@ from unleak.agent.backward_checks import BackwardChecks
 from unleak.agent.base import Agent
 from unleak.agent.codes import Code
 from unleak.agent.loops import LoopTree, Nest, TracedLoop
-from unleak.agent.pacer import Pacer
+from unleak.agent.pacer import Pacer, is_light
 from unleak.agent.recorder import TraceRecorder
 from unleak.agent.repeats import Repeats
 from unleak.agent.timing import Progress
@@ -333,7 +333,6 @@ class LeakRecorder(JournalRecorder):
             idle_machine_seconds=nest.idle_machine_seconds,
         )
         has_grown = loop.levels is not None and loop.levels.gain >= MAJOR_GAIN
-        is_early_work = moment.work > 0 and loop.iterations <= pacing.BURST_STEPS
         return Evidence(
             moment,
             self.agent.journal,
@@ -341,5 +340,5 @@ class LeakRecorder(JournalRecorder):
             tuple(counts),
             gains=self.agent.gains,
             recount=nest.states,
-            is_decisive=is_early_work or (has_grown and loop.snapshots <= pacing.BURST_SNAPSHOTS),
+            is_decisive=has_grown or not is_light(loop),
         )

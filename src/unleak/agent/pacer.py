@@ -91,7 +91,7 @@ class Pacer:
         if self._is_waiting(loop):
             return not _is_growing(loop)
         is_lazy = loop.parent is None and loop.span.header != loop.span.end and frameworks.is_lazy()
-        if is_lazy or not _is_light(loop):
+        if is_lazy or not is_light(loop):
             return False
         if loop.levels is None:
             return True
@@ -168,7 +168,7 @@ class Pacer:
         if levels.fall > known_rate * pacing.BURST_STEPS:  # a few snapshots do not show how a sawtooth drifts
             known_rate = 0.0
         is_faster = _has_risen(loop, levels, pacing.RISES, pacing.FASTER_FACTOR * known_rate)
-        if schedule.extras and not is_due_soon and (is_faster or (has_levelled and not _is_light(loop))):
+        if schedule.extras and not is_due_soon and (is_faster or (has_levelled and not is_light(loop))):
             schedule.extras -= self._take(loop, levels)
             levels.is_rising = is_faster
 
@@ -177,7 +177,7 @@ class Pacer:
         dense = step + (1 if schedule.is_outer or loop.timing.shortest_period >= pacing.SLOW_SECONDS else schedule.gap)
         if schedule.burst and (loop.snapshots or step < pacing.BURST_STEPS):
             return dense
-        if loop.snapshots and _is_light(loop):
+        if loop.snapshots and is_light(loop):
             return step * pacing.LIGHT_BACKOFF
         if self._is_waiting(loop):
             return dense if schedule.trial_readings > 0 else step + max(schedule.gap, int(step * pacing.WAITING_SHARE))
@@ -218,10 +218,15 @@ def is_counted(loop: TracedLoop) -> bool:
     return is_working and not loop.in_model and _is_step(loop)
 
 
+def is_light(loop: TracedLoop) -> bool:
+    """Whether its steps are quick and use no framework, like those that read a data set."""
+    return not (loop.is_marked or loop.has_worked or math.inf > loop.timing.shortest_period >= pacing.LIGHT_SECONDS)
+
+
 def _restart(loop: TracedLoop, levels: Levels) -> None:
     """Begin a new burst, after steps that were not followed."""
     schedule = loop.schedule
-    is_loading = levels.is_rising and loop.snapshots >= pacing.BURST_SNAPSHOTS and _is_light(loop)
+    is_loading = levels.is_rising and loop.snapshots >= pacing.BURST_SNAPSHOTS and is_light(loop)
     schedule.due, schedule.trial_readings = loop.iterations + 1, pacing.TRIAL_READINGS
     schedule.burst = pacing.LOADING_SNAPSHOTS if is_loading else pacing.BURST_SNAPSHOTS
     levels.when_due = loop.iterations, levels.latest[-1]  # a rate across the missed steps would be only an estimate
@@ -259,11 +264,6 @@ def _is_growing(loop: TracedLoop) -> bool:
         return False
     readings = [Point(*reading) for reading in loop.levels.history()]
     return estimate(readings, pacing.IDLE_RATE, pacing.WAITING_NOISE).answer is Answer.GROWS
-
-
-def _is_light(loop: TracedLoop) -> bool:
-    """Whether its steps are quick and use no framework, like those that read a data set."""
-    return not (loop.is_marked or loop.has_worked or math.inf > loop.timing.shortest_period >= pacing.LIGHT_SECONDS)
 
 
 def _can_trace(loop: TracedLoop, credit: float) -> bool:

@@ -17,7 +17,7 @@ from unleak.protocol import SnapshotTaken
 from unleak.snapshot.backward import serve_backward
 from unleak.snapshot.explain import Evidence
 from unleak.snapshot.main import backward_is_running, serve
-from unleak.thresholds import budget
+from unleak.thresholds import budget, pacing
 
 _POLL_SECONDS = 0.005
 _MOST_WAITING, _RESERVED = 24, 6
@@ -71,11 +71,17 @@ class Snapshots:
             self.discard_oldest()
 
     def take(self, evidence: Evidence, marker: Marker) -> bool:
-        """Whether a snapshot was taken. It is skipped while too many wait, since each holds on to memory."""
+        """Whether a snapshot was taken. Each that waits holds on to memory, so there is a limit to their number.
+
+        At the limit the program waits for a place if the snapshot is decisive, and otherwise goes on without it.
+        """
         moment = evidence.moment
-        is_unique = moment.closing or any(loop.parent == moment.pacer for loop in moment.loops.values())
-        if evidence.is_decisive:
-            is_unique, self._is_crowded = True, self._is_crowded or len(self._waiting) >= _MOST_WAITING
+        is_outer = any(loop.parent == moment.pacer for loop in moment.loops.values())
+        is_early_work = moment.work > 0 and moment.loops[moment.pacer].iterations <= pacing.BURST_STEPS
+        is_unique = moment.closing or is_outer or is_early_work
+        if evidence.is_decisive and not self.pause_limit:
+            self._wait(until=_MOST_WAITING - 1)
+            is_unique = True
         return self._take(moment.nest, is_unique, lambda stream, frames: serve(stream, evidence, marker, frames))
 
     def take_at_backward(self, frame: FrameType) -> bool:
@@ -88,7 +94,7 @@ class Snapshots:
         self._meters.refresh(with_free=False)
         room = self._meters.free / local_ranks()
         if self._is_crowded or room < self._meters.resident * (len(self._waiting) + 1) / 2:
-            self._wait()
+            self._drain()
         waiting, has_room = len(self._waiting), room > self._meters.resident / 2
         if self.pause_limit:
             is_turn = not (waiting and (self._is_crowded or self._waits_for_each or not has_room))
@@ -121,19 +127,25 @@ class Snapshots:
                 with passive.collector_off():
                     work(Stream(ours), None)
         if self._waits_for_each or room < budget.SCARCE_FACTOR * self._meters.resident / 2:
-            self._wait()
+            self._drain()
         return True
 
-    def _wait(self) -> None:
-        """Wait for the copies to be judged. They need no memory of their own while this thread writes to none."""
+    def _drain(self) -> None:
+        """Wait for all copies to be judged. They need no memory of their own while this thread writes to none."""
         if self.pause_limit:
             self._is_crowded = self._is_crowded and bool(self._waiting)
-            return
+        else:
+            self._wait(until=0)
+            self._is_crowded = False
+
+    def _wait(self, until: int) -> None:
+        """Wait for the copies to be judged `until` that many are left."""
+        self._listen()
         deadline = time.monotonic() + (0 if self._has_waited_in_vain else budget.LONGEST_WAIT)
-        while self._waiting and time.monotonic() < deadline:
+        while len(self._waiting) > until and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             self._listen()
-        self._is_crowded, self._has_waited_in_vain = False, bool(self._waiting)
+        self._has_waited_in_vain = len(self._waiting) > until or (self._has_waited_in_vain and bool(self._waiting))
 
     def _fork(self) -> fork.Copy | None:
         copy = fork.fork(self._sibling)
