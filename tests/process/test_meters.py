@@ -49,6 +49,19 @@ def test_a_proof_under_another_allocator_is_right_or_absent(workspace, allocator
         assert finding["proved_bytes"] >= 0.8 * finding["bytes_per_step"] * finding["proved_step"], outcome.stderr
 
 
+@pytest.mark.parametrize(("stored", "verdict"), [("data", "growth"), ("step", "clean")])
+def test_a_quick_loop_under_another_allocator_may_fill_pages_that_were_resident_already(
+    workspace, allocator, stored, verdict
+):
+    source = f"""
+        kept = []
+        for step in range(30):
+            data = bytearray(5_000)
+            kept.append({stored})
+    """
+    assert workspace.run(workspace.write(source)).verdict == verdict
+
+
 def test_collect_fires_under_another_allocator(workspace, allocator):
     source = """
         import time, warnings

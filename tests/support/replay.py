@@ -23,6 +23,7 @@ class Meters:
     free: int = 8_000_000_000
     cost: float = 0.0
     readings: int = 0
+    is_exact: bool = True
 
     def refresh(self, with_free):
         pass

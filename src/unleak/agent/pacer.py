@@ -90,8 +90,9 @@ class Pacer:
             return True  # most such loops have a few items, and their first steps say little
         if self._is_waiting(loop):
             return not _is_growing(loop)
-        is_lazy = loop.parent is None and loop.span.header != loop.span.end and frameworks.is_lazy()
-        if is_lazy or not is_light(loop):
+        is_lazy = loop.span.header != loop.span.end and frameworks.is_lazy()
+        may_grow_unseen = loop.parent is None and (is_lazy or not self._meters.is_exact)
+        if may_grow_unseen or not is_light(loop):
             return False
         if loop.levels is None:
             return True

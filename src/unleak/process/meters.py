@@ -25,8 +25,8 @@ _SHARED = re.compile(
 class Meters:
     """Readings of the process's memory.
 
-    Reading /proc catches errors, which could swallow an exception from one of the program's signal handlers. So the
-    program's threads use the values that `refresh` last read.
+    Reading the free memory catches errors, which could swallow an exception from one of the program's signal handlers.
+    So the program's threads use the value that `refresh` last read.
     """
 
     def __init__(self) -> None:
@@ -44,8 +44,8 @@ class Meters:
             self.free = free_memory()
 
     def allocated(self) -> int:
-        """Bytes that malloc has handed out. It is exact where resident memory drifts."""
-        return self._allocated() if self._allocated else self.resident
+        """Bytes that malloc has handed out. It is exact where resident memory, its stand-in, drifts."""
+        return self._allocated() if self._allocated else resident_memory()[0]
 
     def in_use(self) -> int:
         """Allocated bytes on the host and on every device."""
