@@ -333,6 +333,7 @@ class LeakRecorder(JournalRecorder):
             idle_machine_seconds=nest.idle_machine_seconds,
         )
         has_grown = loop.levels is not None and loop.levels.gain >= MAJOR_GAIN
+        is_early_work = moment.work > 0 and loop.iterations <= pacing.BURST_STEPS
         return Evidence(
             moment,
             self.agent.journal,
@@ -340,5 +341,6 @@ class LeakRecorder(JournalRecorder):
             tuple(counts),
             gains=self.agent.gains,
             recount=nest.states,
-            is_decisive=has_grown or not is_light(loop),
+            is_decisive=is_early_work or (has_grown and loop.snapshots <= pacing.BURST_SNAPSHOTS),
+            is_worth_a_wait=has_grown or not is_light(loop),
         )

@@ -17,7 +17,7 @@ from unleak.protocol import SnapshotTaken
 from unleak.snapshot.backward import serve_backward
 from unleak.snapshot.explain import Evidence
 from unleak.snapshot.main import backward_is_running, serve
-from unleak.thresholds import budget, pacing
+from unleak.thresholds import budget
 
 _POLL_SECONDS = 0.005
 _MOST_WAITING, _RESERVED = 24, 6
@@ -71,17 +71,12 @@ class Snapshots:
             self.discard_oldest()
 
     def take(self, evidence: Evidence, marker: Marker) -> bool:
-        """Whether a snapshot was taken. Each that waits holds on to memory, so there is a limit to their number.
-
-        At the limit the program waits for a place if the snapshot is decisive, and otherwise goes on without it.
-        """
+        """Whether a snapshot was taken. Each that waits holds on to memory, so there is a limit to their number."""
         moment = evidence.moment
         is_outer = any(loop.parent == moment.pacer for loop in moment.loops.values())
-        is_early_work = moment.work > 0 and moment.loops[moment.pacer].iterations <= pacing.BURST_STEPS
-        is_unique = moment.closing or is_outer or is_early_work
-        if evidence.is_decisive and not self.pause_limit:
+        if waits := evidence.is_worth_a_wait and not self.pause_limit:
             self._wait(until=_MOST_WAITING - 1)
-            is_unique = True
+        is_unique = waits or evidence.is_decisive or moment.closing or is_outer
         return self._take(moment.nest, is_unique, lambda stream, frames: serve(stream, evidence, marker, frames))
 
     def take_at_backward(self, frame: FrameType) -> bool:
@@ -140,7 +135,6 @@ class Snapshots:
 
     def _wait(self, until: int) -> None:
         """Wait for the copies to be judged `until` that many are left."""
-        self._listen()
         deadline = time.monotonic() + (0 if self._has_waited_in_vain else budget.LONGEST_WAIT)
         while len(self._waiting) > until and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

@@ -44,7 +44,7 @@ class Meters:
             self.free = free_memory()
 
     def allocated(self) -> int:
-        """Bytes that malloc has handed out. It is exact where resident memory, its stand-in, drifts."""
+        """Bytes that malloc has handed out. If it does not say, resident memory, which drifts."""
         return self._allocated() if self._allocated else resident_memory()[0]
 
     def in_use(self) -> int:

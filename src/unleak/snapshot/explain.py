@@ -68,7 +68,8 @@ class Evidence:
     subjects: Sequence[Root] = ()  # objects that the program asked unleak to watch
     gains: LineGains | None = None
     recount: Callable[[], dict[int, LoopState]] = dict  # other threads may have ended more steps before the fork
-    is_decisive: bool = False  # the verdict rests on this snapshot, so the program rather waits than goes without it
+    is_decisive: bool = False  # the verdict rests on this snapshot, and no later one could stand in for it
+    is_worth_a_wait: bool = False  # the program rather waits for a place among the snapshots than goes without it
 
 
 class _Explanation(NamedTuple):
