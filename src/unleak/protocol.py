@@ -144,7 +144,7 @@ class Status:
     work: int = 0  # the most that any loop has done, as in a `Moment`
     copied: Copied | None = None
     has_long_step: bool = False  # as an attached agent left, a busy thread had ended too few
-    lacks_snapshots: bool = False  # an attached agent has had to leave out some that were needed
+    lacks_snapshots: bool = False  # the agent has had to leave out some that were needed
 
     @property
     def has_finished(self) -> bool:

@@ -403,6 +403,12 @@ def test_a_growing_loop_gets_its_snapshots_although_those_of_earlier_loops_still
     assert outcome.verdict == verdict, outcome.stderr
 
 
+WITH_MALLOC = """import ctypes, torch
+libc, weight = ctypes.CDLL(None), torch.ones(4, requires_grad=True)
+libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+"""
+
+
 @pytest.mark.parametrize(("last", "verdict"), [("pass", "leak"), ("libc.free(block)", "clean")])
 def test_a_small_native_leak_gets_its_later_snapshots_although_those_of_earlier_loops_still_wait(
     workspace, last, verdict
@@ -413,12 +419,24 @@ def test_a_small_native_leak_gets_its_later_snapshots_although_those_of_earlier_
             block = libc.malloc(20_000)
             {last}
     """
-    start = """import ctypes, torch
-libc, weight = ctypes.CDLL(None), torch.ones(4, requires_grad=True)
-libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-"""
-    outcome = workspace.diagnose(loop, prelude=start + SET_UP_LOOPS)
+    outcome = workspace.diagnose(loop, prelude=WITH_MALLOC + SET_UP_LOOPS)
     assert outcome.verdict == verdict, outcome.stderr
+
+
+@pytest.mark.parametrize(("last", "verdict"), [("pass", "inconclusive"), ("libc.free(block)", "clean")])
+def test_growth_is_not_clean_if_its_snapshots_waited_for_a_place_in_vain(workspace, last, verdict):
+    loop = f"""
+        from unleak.agent import snapshots
+        for step in range(100):
+            weight.exp().sum()
+            block = libc.malloc(20_000)
+            {last}
+            if step == 12:
+                snapshots._MOST_WAITING = snapshots.budget.LONGEST_WAIT = 0
+    """
+    outcome = workspace.diagnose(loop, prelude=WITH_MALLOC)
+    assert outcome.verdict == verdict, outcome.stderr
+    assert verdict == "clean" or "grew after the last snapshot" in outcome.report["reason"]
 
 
 def test_steps_are_counted_across_epochs_and_a_feeding_generator_is_no_loop_of_its_own(workspace):

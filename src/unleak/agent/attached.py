@@ -109,8 +109,7 @@ class AttachedAgent(LoopAgent):
         self.connection.update(flat_seconds=int(self.windows.flat_seconds), has_long_step=self._has_long_step())
 
     def _leave_out_snapshots(self, reason: str) -> None:
-        if not self.connection.status.lacks_snapshots:
-            self.connection.update(lacks_snapshots=True)
+        self.connection.left_out_snapshot()
         self.connection.limit(reason)
 
     def _at_exit(self) -> None:

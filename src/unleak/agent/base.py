@@ -46,7 +46,11 @@ class Agent:
         pass
 
     def take_snapshot(self, evidence: Evidence, marker: Marker) -> bool:
-        return self.connection.snapshots.take(evidence, marker)
+        snapshots = self.connection.snapshots
+        is_taken = snapshots.take(evidence, marker)
+        if not is_taken and evidence.is_worth_a_wait and snapshots.has_waited_in_vain:
+            self.connection.left_out_snapshot()
+        return is_taken
 
     def wants_look(self, since: float | None, is_counting: bool) -> bool:
         """Whether memory or the supervisor calls for a new window. The last closed at `since`, if it has closed."""

@@ -54,6 +54,10 @@ class Connection:
         if text not in self.status.limits:
             self.update(limits=(*self.status.limits, text))
 
+    def left_out_snapshot(self) -> None:
+        if not self.status.lacks_snapshots:
+            self.update(lacks_snapshots=True)
+
     def saw(self, loop: TracedLoop) -> None:
         longest, is_idle = self.status.longest_loop, loop.schedule.is_idle and loop.nest.snapshots <= 1
         is_longer = (not is_idle, loop.iterations) > (not self.status.is_idle, longest.iterations if longest else 0)

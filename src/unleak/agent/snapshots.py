@@ -39,7 +39,7 @@ class Snapshots:
         self._limit = limit
         self._listen = listen
         self._meters = meters
-        self._is_crowded = self._waits_for_each = self._has_waited_in_vain = False
+        self._is_crowded = self._waits_for_each = self.has_waited_in_vain = False
         self._sibling = sibling
         self._waiting: deque[int | None] = deque()  # the copies that the supervisor has yet to judge
         fork.prepare()
@@ -135,11 +135,11 @@ class Snapshots:
 
     def _wait(self, until: int) -> None:
         """Wait for the copies to be judged `until` that many are left."""
-        deadline = time.monotonic() + (0 if self._has_waited_in_vain else budget.LONGEST_WAIT)
+        deadline = time.monotonic() + (0 if self.has_waited_in_vain else budget.LONGEST_WAIT)
         while len(self._waiting) > until and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             self._listen()
-        self._has_waited_in_vain = len(self._waiting) > until or (self._has_waited_in_vain and bool(self._waiting))
+        self.has_waited_in_vain = len(self._waiting) > until or (self.has_waited_in_vain and bool(self._waiting))
 
     def _fork(self) -> fork.Copy | None:
         copy = fork.fork(self._sibling)
