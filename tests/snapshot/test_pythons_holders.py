@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from conftest import TORCH
 from support.cases import Case, each
 
 BLOCK = 256 * 128 * 4
@@ -49,6 +50,18 @@ CASES = [
             weakref.finalize(job, job.close)  ## weakref.finalize(job, len, "")
         """,
         "kept-referent", "_registry", BLOCK, "no bound method", library="weakref", prelude=PLAIN + JOB,
+    ),
+    Case(
+        "finalizers of a live object, after many of a library that have their own objects",
+        """
+        import weakref
+        for older in [Job() for _ in range(1_000)]:
+            weakref.finalize(older, older.close)
+        for step in range(30):
+            loss = model(batch()).sum()
+            weakref.finalize(model, id, loss)  ## id(loss)
+        """,
+        "kept-graph", "_registry", None, library="weakref", prelude=TORCH + PLAIN.replace("131_072", "8") + JOB,
     ),
     Case(
         "a weak dictionary whose values lead to their keys",

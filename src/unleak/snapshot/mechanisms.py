@@ -65,7 +65,9 @@ def _exit_handlers(suspect: Suspect) -> Advice | None:
 def _kept_referent(suspect: Suspect) -> Advice | None:
     """A weak reference's callback would remove the holder's entry, but that entry keeps the referent alive."""
     heap, holder = suspect.sample.heap, suspect.holder
-    entries = _typical(suspect.sample, KEY) + _typical(suspect.sample, ITEM)
+    below = (gain.objects for site, gain in suspect.gains if site.objects and heap.holder(site.objects[0]) is holder)
+    gained = round(max(below, default=0))  # a shared registry also has older entries, which are no part of the leak
+    entries = _typical(suspect.sample, KEY, gained) + _typical(suspect.sample, ITEM, gained)
     for obj in entries + [part for entry in entries for _, part in heap.edges(entry)[:_MOST_PARTS]]:
         if issubclass(type(obj), weakref.ref) and (callback := _callback(obj)) is not None:
             referent = _referent(obj)
@@ -171,9 +173,9 @@ def weak_key(sample: Sample) -> object:
     return next((_referent(key) for key in _typical(sample, KEY) if issubclass(type(key), weakref.ref)), None)
 
 
-def _typical(sample: Sample, label: str) -> list[object]:
-    """The holder's middle key or item, if it has any. The program may still have a variable for the newest."""
-    targets = [target for found, target in sample.heap.edges(sample.route[-1].target) if found == label]
+def _typical(sample: Sample, label: str, latest: int = 0) -> list[object]:
+    """The middle one of the holder's keys or items, or of the `latest`. A variable may still have the newest."""
+    targets = [target for found, target in sample.heap.edges(sample.route[-1].target) if found == label][-latest:]
     return [targets[len(targets) // 2]] if targets else []
 
 
