@@ -66,7 +66,7 @@ def _kept_referent(suspect: Suspect) -> Advice | None:
     """A weak reference's callback would remove the holder's entry, but that entry keeps the referent alive."""
     heap, holder = suspect.sample.heap, suspect.holder
     below = (gain.objects for site, gain in suspect.gains if site.objects and heap.holder(site.objects[0]) is holder)
-    gained = round(max(below, default=0))  # a shared registry also has older entries, which are no part of the leak
+    gained = max(below, default=0)  # a shared registry also has older entries, which are no part of the leak
     entries = _typical(suspect.sample, KEY, gained) + _typical(suspect.sample, ITEM, gained)
     for obj in entries + [part for entry in entries for _, part in heap.edges(entry)[:_MOST_PARTS]]:
         if issubclass(type(obj), weakref.ref) and (callback := _callback(obj)) is not None:
