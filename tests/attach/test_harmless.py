@@ -62,15 +62,17 @@ def words(outcome):
 
 def test_a_job_without_unleak_is_diagnosed_twice_and_left_as_it_was(start_job):
     job = start_job(STORING, LEFT_OVER, BARE_PYTHON)
-    before, held = job.traces(), []
+    before, held, steps = job.traces(), [], 40
     for _ in range(2):
-        outcome = job.watch()
+        outcome = job.watch(steps=steps)
         assert (outcome.status, outcome.verdict, outcome.stdout) == (0, "growth", ""), outcome.stderr
         assert outcome.finding["blame"]["source"] == "kept.append(bytearray(20_000))"
         assert outcome.finding["bytes_per_step"] == pytest.approx(20_000, rel=0.05)
         wait_until(lambda: job.traces() == before)
+        assert "Holds now" in outcome.stderr and not outcome.finding["held_is_partial"]
         held.append(outcome.finding["held_bytes"])
-    assert held[1] > held[0] + 20_000 * outcome.report["loop"]["steps"] and "Holds now" in outcome.stderr
+    # The report counts steps until unleak detaches, which is after it has measured the holder.
+    assert held[1] > held[0] + 20_000 * steps
     assert ending(job) == UNTOUCHED
 
 
