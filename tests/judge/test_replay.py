@@ -197,6 +197,32 @@ def test_garbage_that_waits_for_the_collector_is_not_taken_for_native_growth():
     assert find_growth(summaries) == []
 
 
+def with_garbage(readings):
+    """From (step, waiting garbage, unexplained bytes). The last snapshot is the one after the loop."""
+    template = RECORDED["kept number"][0]
+    root = next(site for site in template.sites.values() if site.parent is None)
+    for step, waiting, unexplained in readings:
+        loops = {key: replace(state, iterations=step) for key, state in template.moment.loops.items()}
+        moment = replace(template.moment, loops=loops, closing=step == readings[-1][0])
+        sites = {1: root._replace(label="WAITING_CYCLE", total=waiting)}
+        yield replace(template, moment=moment, sites=sites, unexplained={"allocated": unexplained})
+
+
+@pytest.mark.parametrize("rate", [0, 3_000_000])
+@pytest.mark.parametrize("last", [14, 16, 19])
+def test_native_memory_that_went_with_garbage_is_no_leak_although_new_garbage_waits(last, rate):
+    ages = {step: (step - 2) % 11 for step in (2, 3, 4, 5, 8, last)}  # the collector runs at step 13
+    readings = [(step, 1_400_000 * age, 600_000 * age + rate * step) for step, age in ages.items()]
+    assert [growth.key for growth in find_growth(list(with_garbage(readings)))] == ([NATIVE] if rate else [])
+
+
+@pytest.mark.parametrize("garbage_rate", [0, 50_000])
+def test_uncollected_garbage_does_not_let_what_the_loops_end_frees_hide_a_native_leak(garbage_rate):
+    unexplained = {step: 600_000 * step - 9_000_000 * (step == 14) for step in (2, 3, 4, 5, 8, 14)}
+    readings = [(step, 500_000 + garbage_rate * step, nbytes) for step, nbytes in unexplained.items()]
+    assert [round(growth.trend.rate) for growth in find_growth(list(with_garbage(readings)))] == [600_000]
+
+
 @pytest.mark.parametrize("rate", [0, 80_000])
 @pytest.mark.parametrize("spikes", [{58}, {5, 8, 20, 46, 49, 52}])
 def test_buffers_of_threads_that_are_still_ending_hide_no_growth(spikes, rate):

@@ -52,7 +52,7 @@ def least_unexplained(history: LoopHistory) -> dict[str, tuple[int, int]]:
 def metered(history: LoopHistory, meter: str) -> list[Point]:
     """The bytes in use by one measure, less those that the walk found."""
     summaries = [summary for summary in history.summaries if meter in summary.unexplained]
-    if len(summaries) > ENOUGH_RISES + 1 and summaries[-1].moment.closing and not _has_collected(*summaries[-2:]):
+    if len(summaries) > ENOUGH_RISES + 1 and summaries[-1].moment.closing and not _has_collected(history, summaries):
         summaries.pop()  # it was taken after the loop, when the last step's variables may be gone
     return history.points(summaries, lambda summary: summary.unexplained[meter])
 
@@ -75,13 +75,19 @@ def _is_in_flight(history: LoopHistory, points: list[Point]) -> bool:
     return can_tell and max(walked) - walked[-1] < MAJOR_GAIN and slope(levels) < thresholds.MOST * slope(points)
 
 
-def _has_collected(before: Summary, after: Summary) -> bool:
-    """Garbage may own native memory, and only a snapshot after its collection shows that."""
-    waiting = [
-        sum(s.total for s in summary.sites.values() if s.parent is None and s.label == Anchor.WAITING_CYCLE.name)
-        for summary in (before, after)
-    ]
-    return waiting[0] >= thresholds.LEAST_GARBAGE and waiting[1] < thresholds.MOST * waiting[0]
+def _has_collected(history: LoopHistory, summaries: list[Summary]) -> bool:
+    """Whether garbage was collected before the last snapshot. Only then does the native memory that it owned go.
+
+    New garbage may have piled up since, so compare with how much would be waiting without a collection.
+    """
+    *earlier, last = history.points(summaries, _waiting_bytes)
+    before = earlier[-1]
+    uncollected = before.value + max(slope(earlier), 0) * (last.step - before.step)
+    return before.value >= thresholds.LEAST_GARBAGE and uncollected - last.value > thresholds.MOST * before.value
+
+
+def _waiting_bytes(summary: Summary) -> int:
+    return sum(s.total for s in summary.sites.values() if s.parent is None and s.label == Anchor.WAITING_CYCLE.name)
 
 
 def _with_orphans(history: LoopHistory, meter: str) -> list[Point]:
