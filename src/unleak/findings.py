@@ -1,6 +1,7 @@
 """The report's data and its JSON form."""
 
 import json
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, final
@@ -51,13 +52,37 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class DeviceLevels:
+    """One of a GPU's three numbers at the ends of a loop's steps. The last three fields are as in a `WatchedLoop`."""
+
+    device: str
+    measure: str  # allocated, reserved or driver
+    history: tuple[tuple[int, int], ...] = ()
+    bound: int | None = None
+    bytes_per_step: int = 0
+
+
+@dataclass(frozen=True)
 class WatchedLoop:
-    """The memory in use at the ends of a loop's steps."""
+    """The host's memory in use at the ends of a loop's steps."""
 
     loop: Loop
     history: tuple[tuple[int, int], ...] = ()  # (step, bytes in use)
     bound: int | None = None  # the highest growth per step, after warm-up, that these readings allow
     bytes_per_step: int = 0  # if it grew steadily
+    devices: tuple[DeviceLevels, ...] = ()
+
+    @property
+    def memories(self) -> tuple["WatchedLoop | DeviceLevels", ...]:
+        return (self, *self.devices)
+
+    @property
+    def fastest_rate(self) -> int:
+        return max(memory.bytes_per_step for memory in self.memories)
+
+    @property
+    def widest_bound(self) -> int | None:
+        return None if self.bound is None else max(memory.bound or 0 for memory in self.memories)
 
 
 @dataclass(frozen=True)
@@ -184,6 +209,34 @@ class Finding:
         return cls(kind=kind, blame=blame, **{"severity": kind.severity, **advice._asdict(), **fields})
 
 
+class Cause(StrEnum):
+    """Of an out-of-memory error."""
+
+    LEAK = "leak"
+    LARGE_STEP = "large-step"
+    FRAGMENTATION = "fragmentation"
+    OUTSIDE_ALLOCATOR = "outside-allocator"
+    OTHER_PROCESS = "other-process"
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    """The allocation that failed, and why. Sizes are in bytes, and None where they are not known."""
+
+    device: str
+    requested: int | None = None
+    capacity: int | None = None
+    free: int | None = None
+    allowed: int | None = None  # the process's own share of the card, if it has set one
+    allocated: int | None = None
+    reserved: int | None = None
+    driver: int | None = None  # what the driver counts for this process
+    pinned_by: tuple[Holder, ...] = ()  # of the blocks that keep segments from being given back
+    cause: Cause = Cause.LARGE_STEP
+    explanation: str = ""
+    fix: str = ""
+
+
 @dataclass(frozen=True)
 class Collected:
     """What `--collect` did."""
@@ -231,6 +284,7 @@ class Report:
     watched: tuple[WatchedLoop, ...] = ()  # the report's loop comes first, where the verdict is clean
     processes: tuple[Process, ...] = ()
     holders_now: tuple[Holder, ...] = ()  # the largest, when `unleak attach` left without a finding
+    out_of_memory: OutOfMemory | None = None  # if such an error ended the program
 
     @property
     def bytes_per_second(self) -> int:
@@ -244,6 +298,12 @@ class Report:
     def bytes_per_step(self) -> int:
         """The combined rate of the findings that decided the verdict, per step of the report's loop."""
         return sum(f.bytes_per_step for f in self.findings if f.severity == self.verdict.value and f.loop == self.loop)
+
+    @property
+    def rates_by_device(self) -> dict[str, int]:
+        """`bytes_per_step`, split between the host and each GPU."""
+        deciding = (f for f in self.findings if f.severity == self.verdict.value and f.loop == self.loop)
+        return dict(sum((Counter(f.devices or {"cpu": f.bytes_per_step}) for f in deciding), Counter[str]()))
 
     def to_json(self) -> str:
         document = {"format": FORMAT, **asdict(self)}

@@ -63,6 +63,11 @@ class Kind(StrEnum):
     # Memory that no Python object holds: snapshot/explain.py and native/.
     NATIVE_GROWTH = "native-growth", Severity.LEAK
 
+    # A GPU's memory that is in no array: snapshot/device_growth.py.
+    DRIVER_GROWTH = "driver-growth", Severity.LEAK
+    FRAGMENTATION = "fragmentation", Severity.LEAK
+    ALLOCATOR_CACHE = "allocator-cache", Severity.NOTE
+
     # Child processes: judge/children.py.
     CHILD_GROWTH = "child-growth", Severity.GROWTH
     COPIED_PAGES = "copied-pages", Severity.NOTE

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, StrEnum, auto
 from typing import NamedTuple
 
-from unleak.findings import Link
+from unleak.findings import Link, OutOfMemory
 
 Place = tuple[str, int]  # a file and a line
 Address = tuple[str, int]  # a device and an address on it
@@ -148,6 +148,7 @@ class PeakRecording:
     highest: dict[str, int]  # on each device, before the first mark
     limits: list[str]
     failure: str = ""  # the error, if memory ran out. The last census is of that moment
+    out_of_memory: OutOfMemory | None = None  # its figures
 
 
 class Measured(NamedTuple):

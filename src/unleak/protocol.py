@@ -16,15 +16,16 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
 
-from unleak.findings import Collected, Finding, Holder, Location
-from unleak.heap.shape import Role
+from unleak.device_memory import DeviceUse, split_row
+from unleak.findings import Collected, Finding, Holder, Location, OutOfMemory
+from unleak.heap.shape import HOST, Role
 from unleak.heap.skips import SkipCounts
 from unleak.series import Trend
 
 T = TypeVar("T")
 
-NATIVE = 0  # the key of the growth that no site explains
-ALLOCATED, RESIDENT = "allocated", "resident"  # the meters that a summary has
+NATIVE = 0  # the key of the host's growth that no site explains
+ALLOCATED, RESIDENT = "allocated", "resident"  # a summary's meters of the host. The others are rows of a GPU
 NATIVE_COMMAND = "unleak native -- python PROGRAM"  # in advice, where the supervisor puts the real command
 
 
@@ -107,9 +108,11 @@ class LoopState:
     has_ended: bool = False  # whether its first pass has ended
     is_checked: bool = False  # no backward that could have used that pass's graphs went unseen
     is_call: bool = False  # its iterations are the calls of a function
-    levels: tuple[tuple[int, int], ...] = ()  # (iteration, bytes in use at its end)
+    levels: tuple[tuple[int, int], ...] = ()  # (iteration, bytes in use at its end, on the host and all GPUs)
     function: str = ""  # the name of that function
     last_line: int = 0
+    # If there are GPUs: the same for the host alone, and for each of their measures.
+    levels_apart: dict[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)
 
 
 class Copied(NamedTuple):
@@ -131,6 +134,7 @@ class Status:
     collected: Collected | None = None
     has_failed: bool = False  # the rest of the run was not watched
     largest_holders: tuple[Holder, ...] = ()
+    out_of_memory: OutOfMemory | None = None  # without its cause
     flat_seconds: int = 0
     imported_at: float = 0.0  # by the machine's monotonic clock, when the latest import was noticed
     ended_at: float = math.inf
@@ -189,11 +193,11 @@ class Moment:
     seconds: float = 0.0
     runs_backward: bool = True
     in_worker_thread: bool = False
-    free_memory: dict[str, int] = field(default_factory=dict)  # on each device
+    free_memory: dict[str, int] = field(default_factory=dict)  # on the host, and see `device_memory.rooms`
     is_well_traced: bool = True  # the window has seen enough whole steps to tell how one leads to the next
     step_began: int | None = None  # the framework's node counter when the pacer's latest iteration began
     collections: int = 0  # by --collect, so far
-    on_devices: dict[str, int] = field(default_factory=dict)  # bytes in use, by the frameworks' counters
+    on_devices: dict[str, DeviceUse] = field(default_factory=dict)
     is_concurrent: bool = False  # other steps may be under way
     idle_machine_seconds: float = 0.0  # how long it would have taken on an idle machine. It ranks the nests
 
@@ -269,6 +273,22 @@ class Growth:
     is_temporary: bool = False  # it grew through the loop's first pass, and was then freed
     witnesses: tuple[Witness, ...] = ()
     gained_orphans: dict[int, int] = field(default_factory=dict)  # for native growth: objects gained, by site
+    row: str = ""  # if it is one of a GPU's account
+    meter_share: float = 1.0  # for native growth: its share of all that the allocator has gained
+
+    @property
+    def is_metered(self) -> bool:
+        """Whether only a meter shows it, and no site."""
+        return not self.members
+
+    @property
+    def device(self) -> str:
+        """Of growth that `is_metered`."""
+        return split_row(self.row)[0] or HOST
+
+    @property
+    def part(self) -> str:
+        return split_row(self.row)[1]
 
 
 @dataclass(frozen=True)
@@ -328,6 +348,9 @@ class Trial:
     cuts: Sequence[Cut]
     collects: bool = False
     counts_garbage: bool = False  # what the collector could have freed without any cut
+    # What only a GPU's driver can free stays alive. A buffer counts as freed once nothing else refers to it.
+    spared: Sequence[int] = ()  # objects, by id
+    counted: Sequence[tuple[str, int, int]] = ()  # buffers, as `Shape.driver_buffer` gives them
 
 
 @dataclass(frozen=True)

@@ -33,4 +33,10 @@ class Meters:
         self.readings += 1
         return self.level
 
-    in_use = with_objects = allocated
+    in_use = allocated
+
+    def step_level(self):
+        return self.allocated(), {}
+
+    def unallocated_on_devices(self):
+        return 0

@@ -5,14 +5,13 @@ import os
 import weakref
 from collections.abc import Iterator
 
-from unleak.agent.account import Credit
 from unleak.agent.codes import Codes
 from unleak.agent.connection import Connection
+from unleak.agent.line_meters import LineMeters
 from unleak.agent.stopping import Stopper
 from unleak.agent.windows import WindowPolicy
 from unleak.frameworks import AUTHORS
 from unleak.heap.young import Marker
-from unleak.journal.gains import LineGains
 from unleak.journal.lines import Journal
 from unleak.process.meters import Meters
 from unleak.snapshot.explain import Evidence
@@ -25,7 +24,7 @@ class Agent:
         self.codes = Codes(is_reported=lambda code, _: code.runs_backward)
         self.journal = Journal()
         self.meters = Meters()
-        self.gains = LineGains(self.meters.allocated, Credit.METERING_LINES)
+        self.line_meters = LineMeters(self.meters)
         self.connection = Connection(descriptor, self.meters, sibling)
         self.windows = WindowPolicy(self.meters)
         self.is_running = True

@@ -9,6 +9,7 @@ from unleak.agent import questions
 from unleak.agent.loops import Nest, TracedLoop
 from unleak.agent.snapshots import Snapshots
 from unleak.frameworks.launchers import process_name
+from unleak.journal.lines import Journal
 from unleak.process.channel import AgentSocket
 from unleak.process.copies import describe_failure
 from unleak.process.meters import Meters
@@ -73,10 +74,13 @@ class Connection:
     def failed(self, error: BaseException) -> None:
         self.gave_up(f"unleak stopped watching after an error of its own: {describe_failure(error)}")
 
-    def ended_by(self, error: BaseException) -> None:
+    def ended_by(self, error: BaseException, journal: Journal) -> None:
         """If memory ran out, report what held it. The frames of the traceback still have their variables."""
         try:
-            self.update(largest_holders=questions.holders_at_exhaustion(error))
+            if figures := questions.out_of_memory(error):
+                self.update(out_of_memory=figures)  # first, since a copy needs memory too
+                holders, figures = questions.at_exhaustion(error, figures, journal)
+                self.update(largest_holders=holders, out_of_memory=figures)
         except Exception as failure:
             self.limit(f"unleak could not list what held the most memory: {describe_failure(failure)}")
 

@@ -22,6 +22,7 @@ from unleak.agent.repeats import Repeats
 from unleak.agent.timing import Progress
 from unleak.agent.tracer import COUNTING, TRACING, Tracer
 from unleak.agent.unmute import Unmute
+from unleak.device_memory import rooms
 from unleak.heap.shape import HOST
 from unleak.heap.young import Marker
 from unleak.journal.lines import Line, Origins
@@ -86,8 +87,7 @@ class JournalRecorder(TraceRecorder[_Notes]):
                 reader.hide_from_compiler(Unmute.__del__.__code__)
         if self._count_nodes is not None and (nodes := self._count_nodes()) != self._origins.nodes:
             self._origins.advance(nodes, self._line)
-        if self.agent.gains.reader == self.hook.thread:
-            self.agent.gains.read(self._line)
+        self.agent.line_meters.read(self.hook.thread, self._line)
         self._line, self.callees = line, None if line is None else line.calls
 
 
@@ -140,7 +140,7 @@ class LeakRecorder(JournalRecorder):
         self.charge()
         self.closed_at, self._line, self.callees = time.monotonic(), None, None
         self.tracer.close()
-        self.agent.gains.pause(self.hook.thread)
+        self.agent.line_meters.pause(self.hook.thread)
         if self._nodes_when_closed is None:
             self._nodes_when_closed = self._origins.nodes
         self.backward_checks.waiting.clear()
@@ -218,7 +218,7 @@ class LeakRecorder(JournalRecorder):
             nest.batch = tracer.batches
             self.pacer.stepped(loop)
             if loop.snapshots:
-                self.agent.gains.resume(self.hook.thread, nest.key)
+                self.agent.line_meters.resume(self.hook.thread, nest.key, loop.levels)
         if self.backward_checks.waiting and loop.levels and loop.levels.step == loop.iterations:
             self.backward_checks.saw_level(loop.levels.latest[-1])
         is_judged = loop.schedule.last >= pacing.BURST_STEPS or nest.snapshots > _EARLY_SNAPSHOTS
@@ -312,10 +312,9 @@ class LeakRecorder(JournalRecorder):
     def _evidence(self, loop: TracedLoop, closing: bool) -> Evidence:
         nest, now, counts = loop.nest, loop.timing.latest, loop.timing.node_counts
         assert now and nest.start
-        devices = self.agent.meters.devices.read()
+        devices = self.agent.meters.devices.read_with_driver(with_shares=True)
         for limit in list(self.agent.meters.devices.limits.values()):
             self.agent.connection.limit(limit)
-        room = {name: use.capacity - use.used for name, use in devices.items() if use.capacity}
         moment = Moment(
             nest.key,
             loop.key,
@@ -325,10 +324,10 @@ class LeakRecorder(JournalRecorder):
             nest.seconds,
             now.backwards > nest.start.backwards,
             not main_thread.is_current(),
-            {HOST: self.agent.meters.free, **room},
+            {HOST: self.agent.meters.free, **rooms(devices)},
             len(counts) == counts.maxlen and self.tracer.is_open and not closing,
             counts[-2] if len(counts) > 1 and counts[-2] < now.nodes else None,
-            on_devices={name: use.used for name, use in devices.items()},
+            on_devices=devices,
             is_concurrent=nest.is_concurrent,
             idle_machine_seconds=nest.idle_machine_seconds,
         )
@@ -339,7 +338,7 @@ class LeakRecorder(JournalRecorder):
             self.agent.journal,
             self._origins,
             tuple(counts),
-            gains=self.agent.gains,
+            gains=self.agent.line_meters.gains,
             recount=nest.states,
             is_decisive=is_early_work or (has_grown and loop.snapshots <= pacing.BURST_SNAPSHOTS),
             is_worth_a_wait=has_grown or not is_light(loop),

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Mapping
 
 from unleak.thresholds import pacing
 
@@ -20,11 +21,14 @@ class Levels:
         self.rates: deque[float] = deque(maxlen=2)  # bytes per step, between the latest times that one was
         self.at_snapshots: deque[int] = deque(maxlen=pacing.BURST_SNAPSHOTS)
         self.is_rising = False  # at the latest snapshot
+        self.apart: dict[str, Levels] = {}  # if there are GPUs: the host's share, and each of their measures
         self._steps, self._levels = (array("q", bytes(8 * _MOST_KEPT)) for _ in range(2))
         self._count = 0
         self._spacing = 1
 
-    def add(self, step: int, level: int) -> None:
+    def add(self, step: int, level: int, apart: Mapping[str, int] | None = None) -> None:
+        for name, nbytes in (apart or {}).items():
+            (self.apart.get(name) or self.apart.setdefault(name, Levels())).add(step, nbytes)
         self.step = step
         self.fall = max(self.fall, self.peak - level)
         self.latest.append(level)

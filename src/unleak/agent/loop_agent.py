@@ -91,7 +91,7 @@ class LoopAgent(Agent):
         collected, flat_seconds = self._collecting and self._collecting.collected, int(self.windows.flat_seconds)
         self.connection.update(collected=collected, flat_seconds=flat_seconds, ended_at=time.monotonic())
         if error is not None:
-            self.connection.ended_by(error)
+            self.connection.ended_by(error, self.journal)
         if self.stopper:
             self.stopper.at_exit()
 

@@ -151,6 +151,7 @@ class TracedLoop:
             self.levels.history() if self.levels else (),
             self.span.scope if self.span.is_call else "",
             self.span.end,
+            {name: levels.history() for name, levels in list(self.levels.apart.items())} if self.levels else {},
         )
 
 

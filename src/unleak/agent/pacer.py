@@ -116,7 +116,7 @@ class Pacer:
 
     def _read_memory(self, loop: TracedLoop) -> Levels:
         levels, started = loop.levels or Levels(), self._clock.thread_time()
-        levels.add(loop.iterations, self._meters.with_objects())
+        levels.add(loop.iterations, *self._meters.step_level())
         self._meter_cost = self._clock.thread_time() - started
         if loop.levels is None:
             loop.levels, levels.when_due = levels, (levels.step, levels.latest[-1])

@@ -22,7 +22,7 @@ class PauseLimit:
 
     def allows(self, is_unique: bool, room: float) -> bool:
         is_saving = self._left < thresholds.SAVED_SHARE * thresholds.MOST_PAUSE
-        if is_saving and not is_unique and self._meters.with_objects() < self._peak + LEAST_GROWTH:
+        if is_saving and not is_unique and self._meters.step_level()[0] < self._peak + LEAST_GROWTH:
             return False
         if self._left < self._latest:
             self._give_up(_SPENT)
@@ -35,4 +35,4 @@ class PauseLimit:
     def charge(self, fork_seconds: float) -> None:
         self._latest = fork_seconds + thresholds.ISOLATION_SECONDS
         self._left -= self._latest
-        self._peak = max(self._peak, self._meters.with_objects())
+        self._peak = max(self._peak, self._meters.step_level()[0])

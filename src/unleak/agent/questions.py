@@ -4,19 +4,23 @@ import functools
 import gc
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import TypeVar
 
 from unleak import frameworks
-from unleak.findings import Holder
-from unleak.frameworks import AUTHORS, Readers
+from unleak.findings import Holder, OutOfMemory
+from unleak.frameworks import AUTHORS, Readers, exhaustion
 from unleak.heap import interpreter, passive, tracked
 from unleak.heap.authors import Author
 from unleak.heap.other_threads import is_alone
 from unleak.heap.roots import Root, frame_root
+from unleak.journal.lines import Journal, Origins
 from unleak.process import copies, meters
 from unleak.process.channel import FailedCopy
+from unleak.snapshot.blame import Blamer
 from unleak.snapshot.contents import Snapshot
+from unleak.snapshot.device_blocks import pinning
 from unleak.snapshot.holders import largest_holders
 from unleak.snapshot.main import backward_is_running, roots, too_large
 
@@ -55,16 +59,26 @@ def holders_now(is_cancelled: Callable[[], bool]) -> tuple[Holder, ...]:
     return copies.compute_with_retries(answer, is_cancelled)
 
 
-def holders_at_exhaustion(error: BaseException) -> tuple[Holder, ...]:
-    """Nothing, unless running out of memory was the error or led to it."""
-    errors = list(_with_causes(error))
-    if not any(map(frameworks.is_out_of_memory, errors)):
-        return ()
-    tracebacks = map(BaseException.__dict__["__traceback__"].__get__, errors)
+def out_of_memory(error: BaseException) -> OutOfMemory | None:
+    """The figures of the failed allocation, if running out of memory was the error or led to it."""
+    return next(filter(None, map(exhaustion.figures_of, _with_causes(error))), None)
+
+
+def at_exhaustion(
+    error: BaseException, figures: OutOfMemory, journal: Journal
+) -> tuple[tuple[Holder, ...], OutOfMemory]:
+    """What held the most memory, and `figures` with the holders that pinned segments."""
+    tracebacks = map(BaseException.__dict__["__traceback__"].__get__, _with_causes(error))
     stack = dict.fromkeys(frame for entry in tracebacks for frame, _ in traceback.walk_tb(entry))
     subjects = [frame_root(AUTHORS, frame) for frame in stack if AUTHORS.of_frame(frame) is not Author.UNLEAK]
     subjects.sort(key=lambda root: root.library is not None)
-    return ask(lambda snapshot: largest_holders(snapshot, _HOLDERS_AT_EXHAUSTION), subjects, with_garbage=True)
+
+    def question(snapshot: Snapshot) -> tuple[tuple[Holder, ...], OutOfMemory]:
+        blamer = Blamer(snapshot.heap, journal, Origins())
+        pinned_by = tuple(each.holder for each in pinning(snapshot.heap, blamer, figures.device))
+        return largest_holders(snapshot, _HOLDERS_AT_EXHAUSTION), replace(figures, pinned_by=pinned_by)
+
+    return ask(question, subjects, with_garbage=True)
 
 
 def _answer(

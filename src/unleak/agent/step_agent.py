@@ -52,7 +52,7 @@ class StepAgent(Agent):
                 self.connection.saw(self._loop)
                 self.connection.send_counts(self._loop.nest)
             if error is not None:
-                self.connection.ended_by(error)
+                self.connection.ended_by(error, self.journal)
         self.stop()
 
     def stop(self) -> None:

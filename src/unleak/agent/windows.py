@@ -16,7 +16,7 @@ class WindowPolicy:
         self._clock = clock
         self._started = self._last_read = self._last_rise = self._last_opened = clock.monotonic()
         self._first_closed = 0.0
-        self._peaks = self._known = (0, 0)  # allocated and resident bytes: now, and at the last window
+        self._peaks = self._known = (0, 0)  # allocated bytes, and those that drift more: now, and at the last window
         self._threshold = pacing.LEAST_GROWTH
         self._meter_cost = 0.0
         self._is_new = False
@@ -34,7 +34,7 @@ class WindowPolicy:
         """Growth during a window is seen by its snapshots, and so is no reason for another window."""
         self._meters.refresh(with_free=is_tracing or is_counting)
         started = self._clock.thread_time()
-        levels = (self._meters.in_use(), self._meters.resident)
+        levels = (self._meters.in_use(), self._meters.resident + self._meters.unallocated_on_devices())
         self._meter_cost = self._clock.thread_time() - started
         before, self._last_read = self._last_read, self._clock.monotonic()
         if levels[0] > self._peaks[0]:

@@ -20,6 +20,8 @@ from unleak.frameworks import AUTHORS
 from unleak.heap import frames, passive
 from unleak.heap.authors import Author
 from unleak.heap.roots import Anchor, Root
+from unleak.journal.lines import Journal
+from unleak.judge.exhaustion import with_cause
 from unleak.report import terminal
 from unleak.thresholds.pacing import FEWEST_STEPS
 
@@ -54,8 +56,9 @@ class Watched(Generic[T]):
             yield from iterator
             return
         agent = started.agent
-        atexit.unregister(_list_holders_at_exhaustion)
-        atexit.register(_list_holders_at_exhaustion)
+        _latest.journal, _latest.report = agent.journal, Report()
+        atexit.unregister(_latest.explain_exhaustion)
+        atexit.register(_latest.explain_exhaustion)
         try:
             while True:
                 agent.begin_step(sys._getframe().f_back)
@@ -70,19 +73,28 @@ class Watched(Generic[T]):
                 self._deliver(started.finish(None))
 
     def _deliver(self, report: ShownReport) -> None:
-        self.report = report
+        self.report = _latest.report = report
         show(report)
 
 
-def _list_holders_at_exhaustion() -> None:
-    """At exit, list what filled the memory if the program ran out of it.
+class _LatestLoop:
+    def __init__(self) -> None:
+        self.journal, self.report = Journal(), Report()
 
-    An iterator is not told which exception ended its loop. At exit the exception is known, and its frames are alive.
-    """
-    with contextlib.suppress(Exception):  # an error here would bury the program's own traceback
-        error = vars(sys).get("last_value")
-        if error is not None and (holders := questions.holders_at_exhaustion(error)):
-            terminal.print_exhaustion(holders, sys.stderr)
+    def explain_exhaustion(self) -> None:
+        """At exit, say why the program ran out of memory, if it did, and what filled it.
+
+        An iterator is not told which exception ended its loop. At exit that is known, and its frames are alive.
+        """
+        with contextlib.suppress(Exception):  # an error here would bury the program's own traceback
+            error = vars(sys).get("last_value")
+            if error is not None and (figures := questions.out_of_memory(error)):
+                holders, figures = questions.at_exhaustion(error, figures, self.journal)
+                cause = with_cause(figures, self.report.findings, self.report.watched)
+                terminal.print_exhaustion(Report(largest_holders=holders, out_of_memory=cause), sys.stderr)
+
+
+_latest = _LatestLoop()
 
 
 def watch(iterable: Iterable[T]) -> Watched[T]:
@@ -140,7 +152,7 @@ def repeat(
             agent.end_step()
     except BaseException as error:
         report = started.finish(error)
-        if report.findings or report.largest_holders:
+        if report.findings or report.out_of_memory:
             show(report)
         raise
     return started.finish(None)

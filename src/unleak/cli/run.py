@@ -106,7 +106,9 @@ def _excess(result: Report, limit: int | None) -> str:
     for finding in result.findings:
         rates[finding.loop] += 0 if finding.severity is Severity.NOTE else finding.bytes_per_step
     # The meter also has the few kB that each snapshot leaves, so only the low end of its rate is the program's.
-    meters = [[Point(*reading) for reading in watched.history] for watched in result.watched[:1] if not result.findings]
+    loops = [] if result.findings else result.watched[:1]
+    on_devices = [each.history for loop in loops for each in loop.devices if each.measure == "allocated"]
+    meters = [[Point(*reading) for reading in history] for history in [*(w.history for w in loops), *on_devices]]
     rate = max([*rates.values(), *(round(estimate(readings).low) for readings in meters)], default=0)
     return f"Memory grew by {size(rate)} per step, and --max-growth allows {size(limit)}." if rate > limit else ""
 

@@ -57,7 +57,7 @@ def _headline(outcome: FixOutcome) -> Text:
 def _growth(report: Report) -> str:
     if rate(report):
         return f"{size(rate(report))} per step" + (" of plain data" if report.verdict == "growth" else "")
-    bound = report.watched[0].bound if report.watched else None
+    bound = report.watched[0].widest_bound if report.watched else None
     return "no growth" if bound is None else f"under {size(bound)} per step"
 
 

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 
+from unleak.device_memory import Segment
+from unleak.findings import OutOfMemory
 from unleak.frameworks.devices import Counters
 from unleak.frameworks.drjit import DrJit
 from unleak.frameworks.jax import Jax
@@ -15,7 +17,7 @@ from unleak.frameworks.warp import Warp
 from unleak.heap import frames
 from unleak.heap.authors import Authors
 from unleak.heap.roots import Root
-from unleak.heap.shape import Shape
+from unleak.heap.shape import HOST, Shape
 from unleak.heap.walk import Heap
 
 READERS: tuple[type[Reader], ...] = (PyTorch, Warp, DrJit, Jax, NumPy)
@@ -28,6 +30,7 @@ BACKWARD_CALLS = frozenset(name for each in _VOCABULARIES for name in each.backw
 ACCUMULATING_CALLS = tuple(each.accumulating_call for each in _VOCABULARIES if each.accumulating_call)
 GRADIENT_ATTRIBUTES = tuple(each.gradient_attribute for each in _VOCABULARIES if each.gradient_attribute)
 RECORDING_ARGUMENTS = frozenset(each.recording_argument for each in _VOCABULARIES if each.recording_argument)
+AGAINST_FRAGMENTS = " ".join(each.against_fragments for each in _VOCABULARIES if each.against_fragments)
 
 
 def is_lazy() -> bool:
@@ -42,8 +45,8 @@ def device_bytes_in_copy() -> dict[str, int]:
     return {device: nbytes for reader in loaded() for device, nbytes in reader.device_bytes_in_copy().items()}
 
 
-def page_locked_bytes() -> int:
-    return sum(reader.page_locked_bytes() for reader in loaded())
+def segments(device: str) -> list[Segment]:
+    return [segment for reader in loaded() for segment in reader.segments(device)]
 
 
 def refusal() -> str:
@@ -54,10 +57,13 @@ def pooled_bytes() -> int:
     return sum(reader.pooled_bytes() for reader in loaded())
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    messages = [part for part in BaseException.__dict__["args"].__get__(error) if type(part) is str]
-    signs = [sign for reader in READERS if reader.is_loaded() for sign in reader.out_of_memory]
-    return issubclass(type(error), MemoryError) or any(sign in message for message in messages for sign in signs)
+def failed_allocation(error: BaseException) -> OutOfMemory | None:
+    """What the error's message says. None unless it is an out-of-memory error."""
+    for message in (part for part in BaseException.__dict__["args"].__get__(error) if type(part) is str):
+        for reader in READERS:
+            if reader.is_loaded() and any(sign in message for sign in reader.out_of_memory):
+                return reader.failed_allocation(message)
+    return OutOfMemory(HOST) if issubclass(type(error), MemoryError) else None
 
 
 def activity(module: str, code: CodeType) -> Activity | None:

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from enum import Enum, auto
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
+from unleak.device_memory import DeviceUse, Segment
+from unleak.findings import OutOfMemory
 from unleak.frameworks.ownership import Ownership
 from unleak.frameworks.trainer import Trainer
 from unleak.frameworks.vocabulary import Vocabulary
@@ -29,11 +31,6 @@ class Activity(Enum):
 
     MODEL = auto()
     BACKWARD = auto()
-
-
-class DeviceUse(NamedTuple):
-    used: int  # bytes that a framework's allocator has handed out
-    capacity: int  # 0 if it is not known
 
 
 class Reader:
@@ -75,6 +72,11 @@ class Reader:
     def activity(cls, module: str, code: CodeType) -> Activity | None:
         return next((meaning for *name, meaning in cls.activities if name == [module, code.co_name]), None)
 
+    @classmethod
+    def failed_allocation(cls, message: str) -> OutOfMemory:
+        """The figures in one of its out-of-memory errors. The device is empty if the message names none."""
+        return OutOfMemory("")
+
     def shape(self, cls: type) -> Shape | None:
         """How to look into `cls`, if it is one of the framework's."""
         raise NotImplementedError
@@ -97,17 +99,28 @@ class Reader:
     def hide_from_compiler(self, code: CodeType) -> None:
         """Tell the framework's compiler to skip this function of unleak's, and everything that it calls."""
 
-    def device_use(self) -> dict[str, DeviceUse]:
-        """The memory in use on each GPU. It must not start or wait for a GPU, and is never called in a snapshot."""
+    def device_use(self, with_shares: bool) -> dict[str, DeviceUse]:
+        """Its allocator's counters on each GPU. It must not start or wait for a GPU, and is never called in a snapshot.
+
+        `with_shares` asks for capacities that respect the program's own limits. It is set only in a step's own thread.
+        """
         return {}
 
     def device_bytes_in_copy(self) -> dict[str, int]:
         """The memory in use on each GPU, where that is known without the driver, which a snapshot cannot call."""
         return {}
 
-    def page_locked_bytes(self) -> int:
-        """The host memory that it has pinned for an accelerator, and that only the driver can free."""
-        return 0
+    def segments(self, device: str) -> list[Segment]:
+        """What its allocator has taken from the driver, if a snapshot can know that."""
+        return []
+
+    def needs_driver(self, cls: type) -> bool:
+        """Whether freeing an object of this class calls a GPU's driver. For buffers, see `Shape.driver_buffer`."""
+        return False
+
+    def hold_buffer(self, handle: int) -> Callable[[], bool]:
+        """Keep one of its `Shape.driver_buffer`s alive. Returns a test of whether anything else still refers to it."""
+        raise NotImplementedError
 
     def pooled_bytes(self) -> int:
         """The bytes in use in the framework's own pool, which malloc counts as never shrinking. This may be slow."""

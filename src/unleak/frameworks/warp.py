@@ -3,7 +3,8 @@
 import sys
 from typing import Any, ClassVar
 
-from unleak.frameworks.reader import Activity, DeviceUse, Reader
+from unleak.device_memory import DeviceUse
+from unleak.frameworks.reader import Activity, Reader
 from unleak.heap import passive
 from unleak.heap.shape import Buffer, Role, Shape, Wording
 
@@ -68,7 +69,7 @@ class Warp(Reader):
     out_of_memory = ("Failed to allocate",)
     _latest_use: ClassVar[dict[str, DeviceUse]] = {}
 
-    def device_use(self) -> dict[str, DeviceUse]:
+    def device_use(self, with_shares: bool) -> dict[str, DeviceUse]:
         """Reads the memory pools. Listing the devices would start Warp, and CUDA graph capture forbids the call."""
         context = sys.modules.get("warp._src.context") or sys.modules.get("warp.context")
         runtime, read = (
@@ -79,7 +80,7 @@ class Warp(Reader):
         pooled = [device for device in devices if device.has_context and device.is_mempool_enabled]
         if any(device.captures for device in pooled):
             return Warp._latest_use
-        Warp._latest_use = {device.alias: DeviceUse(read(device), 0) for device in pooled if read}
+        Warp._latest_use = {device.alias: DeviceUse(read(device)) for device in pooled if read}
         return Warp._latest_use
 
     def shape(self, cls: type) -> Shape | None:

@@ -174,6 +174,10 @@ class Shape:
     def buffer(self, obj: Any) -> Buffer | None:
         return None
 
+    def driver_buffer(self, obj: Any) -> tuple[str, int, int] | None:
+        """If only a GPU's driver can free its buffer: its framework's module, a handle for that, and its bytes."""
+        return None
+
     def lent_at(self, obj: Any) -> tuple[str, int] | None:
         """The device and address of the data, if another framework may be keeping the object alive to use it."""
         return None

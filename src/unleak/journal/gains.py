@@ -50,15 +50,16 @@ class LineGains:
         if self._credit() <= 0:
             self.reader = 0
 
-    def keeping_line(self) -> Line | None:
-        """The line that made most of the allocations that were never released, if there is one."""
+    def keeping_line(self, share: float = 1.0) -> Line | None:
+        """The line that made about this share of the allocations that were never released, if there is one."""
         order = [index % _CHANGES for index in range(max(self._count - _CHANGES, 0), self._count)]
         kept: dict[Line | None, list[int]] = defaultdict(list)
         for index, nbytes in lasting_rises([self._changes[index] for index in order]).items():
             kept[line_at(self._lines[order[index]])].append(nbytes)
         totals = {line: steady_total(sizes) for line, sizes in kept.items()}
-        best = max(totals, key=totals.__getitem__, default=None)
-        return best if totals and totals[best] >= max(pacing.LINE_SHARE * sum(totals.values()), 1) else None
+        expected = share * sum(totals.values())
+        fitting = [line for line, total in totals.items() if total >= max(pacing.LINE_SHARE * expected, 1)]
+        return min(fitting, key=lambda line: abs(math.log(totals[line] / expected)), default=None)
 
     def _credit(self) -> float:
         return self._first_credit + pacing.LINE_METER_SHARE * (time.perf_counter() - self._started) - self._spent

@@ -11,7 +11,7 @@ from unleak.judge.growth import find_growth
 from unleak.judge.nests import NestRecord, footprint
 from unleak.judge.time_left import steps_left
 from unleak.judge.undecided import find_undecided
-from unleak.protocol import NATIVE, Counted, Draft, Growth, Proof, Summary, Used
+from unleak.protocol import Counted, Draft, Growth, Proof, Summary, Used
 from unleak.thresholds import judging as thresholds
 from unleak.thresholds.growth import MOST
 from unleak.thresholds.series import ENOUGH_RISES
@@ -105,7 +105,7 @@ class Assessment:
         decided = {key for growth in nest.growths if not growth.is_temporary for key in (growth.key, *growth.members)}
         nest.undecided = find_undecided(nest.summaries, decided, self.criteria.least_data_rate)
         if not summary.is_walked:
-            nest.drafts[NATIVE] = Draft(_UNWALKED)
+            nest.drafts |= {growth.key: Draft(_UNWALKED) for growth in nest.growths}
             return []
         suspects = sorted(nest.growths, key=lambda growth: growth.is_orphan)[:_MOST_SUSPECTS]
         return [growth for growth in suspects if _needs_explaining(nest, growth)]
@@ -206,7 +206,7 @@ def _needs_explaining(nest: NestRecord, growth: Growth) -> bool:
         return True
     (gain, then), now = nest.explained_at[growth.key], nest.moment
     has_line = nest.drafts[growth.key].finding.blame
-    if (has_line or growth.key == NATIVE) and not now.is_well_traced:
+    if (has_line or growth.is_metered) and not now.is_well_traced:
         return False
     is_seen_better = now.is_well_traced > then.is_well_traced or now.runs_backward > then.runs_backward
     factor = thresholds.EXPLAIN_AGAIN if has_line else thresholds.EXPLAIN_AGAIN_WITHOUT_LINE

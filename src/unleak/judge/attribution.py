@@ -1,11 +1,14 @@
 """Adds untraceable growth, which is in native memory or in orphans, to the leak most likely to own it."""
 
+from collections import Counter
 from dataclasses import replace
 
+from unleak.device_memory import Part
 from unleak.findings import Kind
 from unleak.heap.shape import HOST
 from unleak.judge.nests import NestRecord
-from unleak.protocol import NATIVE, RESIDENT, Growth
+from unleak.kinds import Trait
+from unleak.protocol import RESIDENT, Growth
 from unleak.thresholds import judging as thresholds
 from unleak.thresholds.growth import MOST
 
@@ -14,30 +17,64 @@ def attributed(nest: NestRecord) -> list[Growth]:
     """The explained growths, with the untraceable growth added to its owner."""
     shares = [(growth, nest.drafts[growth.key].real_share) for growth in nest.growths if growth.key in nest.drafts]
     explained = [growth if share == 1 else _scaled(growth, share) for growth, share in shares if share]
+    explained = _with_orphans_owned(nest, explained) or _with_native_owned(nest, explained) or explained
+    return [growth for growth in explained if not _is_overhead(nest, growth, explained)]
+
+
+def _with_orphans_owned(nest: NestRecord, explained: list[Growth]) -> list[Growth]:
     orphans = [growth for growth in nest.growths if growth.is_orphan]
     for owner in explained:
         others = [orphan for orphan in orphans if orphan.key != owner.key]
         is_absorbing = nest.drafts[owner.key].absorbs_orphans
         if extra := (_rate(nest, owner, others) if is_absorbing else _freed_with_it(nest, owner, others)):
-            return [_plus(g, extra) if g is owner else g for g in explained if g is owner or not g.is_orphan]
-    native = [growth for growth in orphans if growth.key == NATIVE]
-    visible = [growth for growth in explained if growth.key != NATIVE]
-    if owner_of_native := next((growth for growth in visible if nest.drafts[growth.key].hides_memory), None):
-        return [_plus(g, _rate(nest, g, native)) if g is owner_of_native else g for g in visible]
-    return [growth for growth in explained if not _is_overhead(nest, growth, explained)]
+            return [_plus(g, extra, others) if g is owner else g for g in explained if g is owner or not g.is_orphan]
+    return []
+
+
+def _with_native_owned(nest: NestRecord, explained: list[Growth]) -> list[Growth]:
+    """What a holder hides is on its own devices, and on the host only if it has none."""
+    owner = next((g for g in explained if not g.is_metered and nest.drafts[g.key].hides_memory), None)
+    if owner is None:
+        return []
+    devices = owner.devices.keys() - {HOST} or {HOST}
+    native = [growth for growth in nest.growths if growth.is_metered and growth.is_orphan and growth.device in devices]
+    others = [growth for growth in explained if all(growth.key != hidden.key for hidden in native)]
+    return [_plus(g, _rate(nest, g, native), native) if g is owner else g for g in others]
 
 
 def _is_overhead(nest: NestRecord, growth: Growth, explained: list[Growth]) -> bool:
-    """Whether it has no holder to name, and is small beside the rest. Allocators and extensions add to any leak."""
+    """Whether it has no holder to name, and is small beside the rest in the same memory."""
+    others = [other for other in explained if other is not growth]
+    if growth.row:
+        return _is_devices_overhead(nest, growth, others)
     finding = nest.drafts[growth.key].finding
-    is_nameless = growth.key == NATIVE or (finding.kind is Kind.NATIVE_GROWTH and finding.blame is None)
-    rest = sum(other.trend.gain for other in explained if other is not growth)
-    gain = growth.trend.rate * growth.trend.steps
+    is_nameless = growth.is_metered or (finding.kind is Kind.NATIVE_GROWTH and finding.blame is None)
+    gain, on_host = growth.trend.rate * growth.trend.steps, _gain_on(HOST, others)
     # Buffers that a queue of kernels has yet to write are not resident. They become so at the queue's own pace.
-    is_unwritten = growth.key == NATIVE and nest.summaries[-1].unexplained.get(RESIDENT, 0) < 0
-    if is_unwritten and gain < sum(other.history[-1][1] for other in explained if other is not growth):
+    is_unwritten = growth.is_metered and nest.summaries[-1].unexplained.get(RESIDENT, 0) < 0
+    if is_unwritten and gain < sum(other.history[-1][1] * _share_on(HOST, other) for other in others):
         return True
+    # Allocators and extensions add to any leak.
+    rest = on_host + thresholds.BOOKKEEPING_SHARE * (sum(other.trend.gain for other in others) - on_host)
     return is_nameless and gain < MOST * rest and growth is not explained[0]
+
+
+def _is_devices_overhead(nest: NestRecord, growth: Growth, others: list[Growth]) -> bool:
+    """A GPU's counters are exact, so only free blocks and what a graph saves out of sight come with another leak."""
+    gain, held = growth.trend.rate * growth.trend.steps, [other for other in others if other.part != Part.CACHE]
+    if growth.part == Part.IN_USE:
+        graphs = [other for other in others if Trait.GRAPH in nest.drafts[other.key].finding.kind.traits]
+        return gain < MOST * _gain_on(growth.device, graphs)
+    return growth.part != Part.OUTSIDE and gain < _gain_on(growth.device, held)
+
+
+def _gain_on(device: str, growths: list[Growth]) -> float:
+    return sum(growth.trend.gain * _share_on(device, growth) for growth in growths)
+
+
+def _share_on(device: str, growth: Growth) -> float:
+    total = sum(growth.devices.values())
+    return growth.devices.get(device, 0) / total if total else float(device == HOST)
 
 
 def _freed_with_it(nest: NestRecord, growth: Growth, orphans: list[Growth]) -> float:
@@ -47,7 +84,7 @@ def _freed_with_it(nest: NestRecord, growth: Growth, orphans: list[Growth]) -> f
     proof, rate = nest.proofs[growth.key][0], _rate(nest, growth, [_as_proved(nest, orphan) for orphan in orphans])
     surplus = (proof.freed / max(proof.expected, 1) - 1) * growth.trend.rate
     if proof.diagnosis and not orphans:  # total memory was too unsteady to show the rest of this cache
-        return max(surplus, 0) if growth.key != NATIVE else 0
+        return max(surplus, 0) if not growth.is_metered else 0
     is_large = rate >= thresholds.ORPHANS_RATE_SHARE * growth.trend.rate
     return min(surplus, rate) if is_large and surplus >= MOST * rate else 0
 
@@ -75,9 +112,14 @@ def _scaled(growth: Growth, share: float) -> Growth:
     )
 
 
-def _plus(growth: Growth, extra: float) -> Growth:
-    devices = growth.devices | {HOST: growth.devices[HOST] + round(extra)}
-    start = growth.history[0 if growth.key == NATIVE else growth.trend.start][0]
+def _plus(growth: Growth, extra: float, sources: list[Growth]) -> Growth:
+    """`extra` is split between the devices as its `sources` are."""
+    weights = sum((Counter(source.devices) for source in sources), Counter[str]()) or Counter({HOST: 1})
+    devices = growth.devices | {
+        device: growth.devices.get(device, 0) + round(extra * weight / weights.total())
+        for device, weight in weights.items()
+    }
+    start = growth.history[0 if growth.is_metered else growth.trend.start][0]
     history = tuple((step, held + round(extra * max(step - start, 0))) for step, held in growth.history)
     rate, low, high = (value + extra for value in (growth.trend.rate, growth.trend.low, growth.trend.high))
     trend = growth.trend._replace(rate=rate, low=low, high=high)

@@ -61,9 +61,9 @@ class Coverage:
     def needs_verdict(self) -> bool:
         """Whether the process matters to the job's verdict however few its steps were: it grew, or something failed."""
         status, state = self.status, self.status.longest_loop
-        gain = watched(state).bytes_per_step * state.iterations if state else 0
+        gain = watched(state).fastest_rate * state.iterations if state else 0
         has_grown = gain >= thresholds.MAJOR_GAIN or (gain > 0 and self.snapshots[Outcome.DROPPED] > 0)
-        return bool(self.has_stopped_watching or status.largest_holders or status.has_long_step or has_grown)
+        return bool(self.has_stopped_watching or status.out_of_memory or status.has_long_step or has_grown)
 
     def limits(self, lacks_proof: bool = False) -> list[str]:
         """What the report says that unleak could not do."""

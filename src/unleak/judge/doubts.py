@@ -4,7 +4,9 @@ Each function returns the report with one doubt, which is empty if there is none
 judged, the report loses what other loops showed, since those only prepared for it.
 """
 
-from unleak.findings import Loop, Report, Severity, Verdict
+from dataclasses import replace
+
+from unleak.findings import Cause, Loop, Report, Severity, Verdict
 from unleak.judge.assessment import Assessment
 from unleak.judge.coverage import Coverage
 from unleak.judge.events import Outcome
@@ -38,7 +40,8 @@ def without_snapshots(coverage: Coverage, assessment: Assessment) -> tuple[Repor
     """For a process in which no loop had enough snapshots. Its total memory may still settle the verdict."""
     status, state, outside = coverage.status, coverage.status.longest_loop, coverage.outside
     report = Report(loop=loop_of(state) if state else None)
-    if status.largest_holders:
+    if status.out_of_memory:
+        report = replace(report, watched=(watched(state),) if state and state.levels else ())
         return report, "Memory ran out before there were enough steps to compare."
     if coverage.failures or (coverage.limits() and not status.is_idle):
         return report, "The program's steps could not be analysed, for the reason below."
@@ -65,9 +68,11 @@ def about_unwatched_time(report: Report, coverage: Coverage, assessment: Assessm
         return Report(limits=report.limits), doubt + _NAME_THE_LOOP
     if report.verdict is not Verdict.CLEAN:
         return report, ""
+    if report.out_of_memory and report.out_of_memory.cause in (Cause.LEAK, Cause.FRAGMENTATION):
+        return report, "Memory ran out, although the snapshots showed no steady growth."
     if coverage.has_stopped_watching:
         return report, "Nothing had grown when unleak stopped watching, but the rest of the run was not seen."
-    has_grown = any(loop.bytes_per_step >= LEAST_DATA_RATE for loop in report.watched)
+    has_grown = any(loop.fastest_rate >= LEAST_DATA_RATE for loop in report.watched)
     if has_grown and coverage.has_dropped_latest:
         return report, f"Memory grew, and the last snapshots were dropped to save memory or time. {_RUN_LONGER}"
     if has_grown and status.lacks_snapshots:
@@ -96,6 +101,6 @@ def _undecided(main: NestRecord) -> str:
 
 def _is_nearly_idle(state: LoopState, coverage: Coverage, assessment: Assessment) -> bool:
     """A loop that allocates nothing gets no snapshots. Noise can start them just before it ends, too late."""
-    bound = watched(state).bound
+    bound = watched(state).widest_bound
     has_work = any(nest.moment.work for nest in assessment.nests.values())
     return bound is not None and bound < LEAST_DATA_RATE and coverage.snapshots[Outcome.JUDGED] > 0 and not has_work

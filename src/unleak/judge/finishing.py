@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from unleak.findings import Finding
+from unleak.device_memory import DeviceUse
+from unleak.findings import Finding, Kind
 from unleak.judge.attribution import attributed
 from unleak.judge.events import Criteria
 from unleak.judge.fingerprints import with_fingerprint
@@ -13,6 +14,7 @@ from unleak.judge.proved import with_proof
 from unleak.judge.time_left import steps_left
 from unleak.kinds import Trait
 from unleak.protocol import Growth
+from unleak.sizes import size
 from unleak.thresholds.growth import EVERY_STEP_SHARE
 
 
@@ -33,7 +35,9 @@ def findings_of(
 
 def cause(finding: Finding) -> object:
     """Equal for findings that one change to the program would cure."""
-    return finding.severity, finding.known_leak or finding.blame or finding.kind
+    is_unheld = finding.kind is Kind.NATIVE_GROWTH and not (finding.chain or finding.blame)
+    memory = max(finding.devices, key=finding.devices.__getitem__, default="") if is_unheld else ""
+    return finding.severity, finding.known_leak or finding.blame or finding.kind, memory
 
 
 def _finished(nest: NestRecord, measured: Growth, growth: Growth) -> Finding:
@@ -53,11 +57,18 @@ def _finished(nest: NestRecord, measured: Growth, growth: Growth) -> Finding:
         loop=nest.loop(growth.loop),
         history=growth.history,
     )
+    if growth.row and (use := nest.moment.on_devices.get(growth.device)):
+        finding = replace(finding, explanation=f"{finding.explanation} {_three_numbers(use)}")
     if growth.key not in nest.proofs:
         return finding
     proof, steps = nest.proofs[growth.key]
     step = steps[growth.loop] if growth is measured else int(steps[measured.loop] * measured.items_per_step)
     return with_proof(finding, proof, step)
+
+
+def _three_numbers(use: DeviceUse) -> str:
+    counted = "" if use.driver is None else f", and the driver counts {size(use.driver)}"
+    return f"At the last snapshot {size(use.allocated)} is allocated and {size(use.reserved)} reserved{counted}."
 
 
 def _pace(items_per_step: float, unit: str) -> str:

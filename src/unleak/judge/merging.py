@@ -25,13 +25,15 @@ def merge(reports: Sequence[Report]) -> Report:
         leader = next(report for report in reports if any(_is_shown(f, findings[0]) for f in report.findings))
         leader = _with_time_left_for_all(leader, findings[0])
     processes = [process for report in reports for process in report.processes]
+    exhausted = next((report for report in reports if report.out_of_memory or report.largest_holders), leader)
     merged = replace(
         leader,
         findings=tuple(findings),
         limits=tuple(dict.fromkeys(limit for report in _deciding(reports) for limit in report.limits)),
         ending=" ".join(dict.fromkeys(filter(None, (report.ending for report in reports)))),
         collected=max((r.collected for r in reports if r.collected), key=lambda c: c.bytes, default=None),
-        largest_holders=next(filter(None, (report.largest_holders for report in reports)), ()),
+        largest_holders=exhausted.largest_holders,
+        out_of_memory=exhausted.out_of_memory,
         processes=tuple(processes[-_MOST_PROCESSES:]),
     )
     return conclude(merged, (_doubt(report, len(processes)) for report in deciding))

@@ -17,6 +17,9 @@ def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float,
     """The finding with its final severity, or None to drop it. `has_finished` says that the program has ended."""
     draft, state = nest.drafts[growth.key], nest.state(growth.loop)
     held = max(nbytes for _, nbytes in growth.history)
+    if finding.kind is Kind.FRAGMENTATION:  # it often ends by itself, once the largest batch has been seen
+        use = nest.moment.on_devices[growth.device]
+        return finding if held >= thresholds.CARD_SHARE * use.capacity else _note(finding, held)
     if held <= thresholds.USED_FACTOR * nest.used.get(growth.key, 0):
         explanation = f"builds up {size(held)} that a later backward uses."
         return _note(replace(finding, explanation=explanation, fix=_SMALLER_GRAPHS), held)

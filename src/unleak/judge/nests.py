@@ -3,7 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from unleak.findings import Finding, Loop, Severity, WatchedLoop
+from unleak.device_memory import Measure, split_row
+from unleak.findings import DeviceLevels, Finding, Loop, Severity, WatchedLoop
+from unleak.heap.shape import HOST
 from unleak.judge.history import all_histories
 from unleak.judge.undecided import Undecided
 from unleak.protocol import Draft, Growth, LoopState, Moment, Proof, Summary
@@ -75,7 +77,14 @@ def loop_of(state: LoopState) -> Loop:
 
 
 def watched(state: LoopState) -> WatchedLoop:
-    """The memory in use at the ends of a loop's steps, with its trend."""
-    trend = estimate([Point(*reading) for reading in state.levels])
-    bound = int(trend.high) + 1 if len(state.levels) > 1 else None
-    return WatchedLoop(loop_of(state), state.levels, bound, round(trend.rate))
+    """The memory in use at the ends of a loop's steps, with its trend: on the host, and on each GPU."""
+    apart = dict(state.levels_apart)
+    on_host = apart.pop(HOST, state.levels)
+    shown = (name for name in apart if split_row(name)[1] != Measure.FRAGMENTS)
+    devices = tuple(DeviceLevels(*split_row(name), apart[name], *_bound_and_rate(apart[name])) for name in shown)
+    return WatchedLoop(loop_of(state), on_host, *_bound_and_rate(on_host), devices)
+
+
+def _bound_and_rate(levels: tuple[tuple[int, int], ...]) -> tuple[int | None, int]:
+    trend = estimate([Point(*reading) for reading in levels])
+    return int(trend.high) + 1 if len(levels) > 1 else None, round(trend.rate)

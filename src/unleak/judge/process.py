@@ -15,6 +15,7 @@ from unleak.judge.children import ChildGrowth, copying_note
 from unleak.judge.coverage import Coverage
 from unleak.judge.doubts import about_snapshots, about_unwatched_time, without_snapshots
 from unleak.judge.events import Diagnosed, ProcessEvent, ProcessStarted, ProofsMade, SnapshotEnded
+from unleak.judge.exhaustion import with_cause
 from unleak.judge.selection import compare_snapshots
 from unleak.judge.verdict import conclude
 from unleak.protocol import Counted, Growth, Status, Summary, Used
@@ -62,7 +63,7 @@ class ProcessJudge:
             report, doubt = about_snapshots(report, self.assessment)
         else:
             report, doubt = without_snapshots(coverage, self.assessment)
-        report = conclude(report, [doubt])
+        report = conclude(self._with_cause(report), [doubt])
         report, doubt = about_unwatched_time(report, coverage, self.assessment)
         report = conclude(report, [doubt or report.reason])
         if status.collected and status.collected.cycles:  # --collect keeps freeing the memory, so it will not run out
@@ -74,9 +75,14 @@ class ProcessJudge:
             limits=(*report.limits, *coverage.limits(lacks_proof)),
             collected=status.collected,
             largest_holders=status.largest_holders,
+            out_of_memory=self._with_cause(report).out_of_memory,
             flat_seconds=status.flat_seconds,
         )
         return merging.of_process(report, self._described(report))
+
+    def _with_cause(self, report: Report) -> Report:
+        error = self.coverage.status.out_of_memory
+        return replace(report, out_of_memory=error and with_cause(error, report.findings, report.watched))
 
     def _described(self, report: Report) -> Process:
         coverage = self.coverage

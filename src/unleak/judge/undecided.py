@@ -4,12 +4,13 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from unleak.device_memory import Part, split_row
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import Role
 from unleak.judge.growth import is_made_anew, is_sawtooth
 from unleak.judge.history import LoopHistory, all_histories, field, growing
-from unleak.judge.unexplained import least_unexplained, metered
-from unleak.protocol import ALLOCATED, NATIVE, Summary
+from unleak.judge.unexplained import key_of, least_unexplained, metered
+from unleak.protocol import ALLOCATED, Summary
 from unleak.series import Answer, Point, Trend, estimate
 from unleak.thresholds import growth as thresholds
 from unleak.thresholds.judging import MOST_IN_FLIGHT
@@ -32,8 +33,9 @@ def find_undecided(summaries: list[Summary], decided: Collection[int], least_rat
         # The ends of two passes compare better than anything within them.
         if len(history.summaries) > _RISES and len(history.outer_steps) < 2:
             found += _in_sites(history, set(decided), least_rate * most_steps / history.state.iterations)
-            found += _in_meters(history) if NATIVE not in decided else ()
-        found += _in_levels(history) if NATIVE not in decided and history.state.parent is None else ()
+            found += _in_meters(history, decided)
+        is_explained = any(key_of(meter) in decided for meter in least_unexplained(history))
+        found += _in_levels(history) if not is_explained and history.state.parent is None else ()
     return sorted(found, key=lambda undecided: -undecided.trend.gain)
 
 
@@ -64,8 +66,10 @@ def _is_librarys_step_state(history: LoopHistory, root: int) -> bool:
     return history.latest(root).is_library_call and (moment.is_concurrent or moment.in_worker_thread)
 
 
-def _in_meters(history: LoopHistory) -> Iterator[Undecided]:
+def _in_meters(history: LoopHistory, decided: Collection[int]) -> Iterator[Undecided]:
     for meter, (least_rate, least_gain) in least_unexplained(history).items():
+        if key_of(meter) in decided or split_row(meter)[1] in (Part.FRAGMENTS, Part.CACHE):  # those often rise twice
+            continue
         points = metered(history, meter)
         latest = itertools.pairwise(points[-_RISES - 1 :])
         least = thresholds.UNDECIDED_METER_FACTOR * least_gain

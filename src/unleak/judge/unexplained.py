@@ -1,10 +1,13 @@
 """Finds growth in total memory that no reference path accounts for."""
 
 import itertools
+import operator
 import statistics
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+from unleak.device_memory import Measure, Part, row, split_row
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST
 from unleak.judge.history import LoopHistory, growing, is_unbroken, keeps_up
@@ -16,37 +19,28 @@ from unleak.thresholds.series import ENOUGH_RISES
 
 _LEAST_ALLOCATED = thresholds.LEAST_ORPHAN_RATE, thresholds.LEAST_ALLOCATED_GAIN
 _LEAST_ON_HOST = {ALLOCATED: _LEAST_ALLOCATED, RESIDENT: thresholds.LEAST_RESIDENT}
+_FREE_MEASURES: dict[str, Measure] = {Part.FRAGMENTS: Measure.FRAGMENTS, Part.CACHE: Measure.RESERVED}
 _ORPHAN_ROOTS = Anchor.ELSEWHERE.name, Anchor.WAITING_CYCLE.name
 
 
 def unexplained_growth(history: LoopHistory) -> Iterator[Growth]:
-    for meter, (least_rate, least_gain) in least_unexplained(history).items():
-        plain = metered(history, meter)
-        floor = straight_floor(plain)  # it has none of the readings that other threads have lifted
-        for points in (plain, _with_orphans(history, meter), floor):
-            if not ((trend := growing(points, least_rate, least_gain)) and is_unbroken(points, trend)):
-                continue
-            if meter == ALLOCATED and points is not floor and _is_in_flight(history, points[trend.start :]):
-                continue
-            if meter == ALLOCATED and (share := _real_share(history, points[trend.start :])) < 1:
-                trend = trend.scaled(share)._replace(gain=trend.gain * share)
-                if trend.rate < least_rate or trend.gain < least_gain:
-                    continue
-                points = [point._replace(value=point.value * share) for point in points]
-            start = points[trend.start].value
-            within = [(a, b) for a, b in itertools.pairwise(points) if history.is_within_pass(a.step, b.step)]
-            if within and not any(keeps_up(*part, trend) for part in within[-2:]):
-                trend = trend._replace(share=0.0)  # it grows only between passes, and so belongs to an outer loop
-            held = tuple((int(point.step), int(point.value - start)) for point in points[trend.start :])
-            devices = {HOST: 0} | {HOST if meter in _LEAST_ON_HOST else meter: round(trend.rate)}
-            growth = Growth(NATIVE, (), history.loop, trend, devices=devices, history=held, is_orphan=True)
-            yield replace(growth, gained_orphans=_gained_orphans(history))
-            return
+    """At most one for the host, whose two meters measure the same memory, and one for each row of each GPU."""
+    found: set[int] = set()
+    for meter in least_unexplained(history):
+        if key_of(meter) not in found and (growth := _growth_in(history, meter)):
+            found.add(growth.key)
+            yield growth
+
+
+def key_of(meter: str) -> int:
+    return NATIVE if meter in _LEAST_ON_HOST else zlib.crc32(meter.encode())
 
 
 def least_unexplained(history: LoopHistory) -> dict[str, tuple[int, int]]:
-    """The least rate and gain for each measure of total memory. GPUs come first: they fill sooner and are exact."""
-    return dict.fromkeys(history.summaries[-1].moment.on_devices, _LEAST_ALLOCATED) | _LEAST_ON_HOST
+    """The least rate and gain for each meter. On a GPU only the bytes in use are steady, and the other rows drift."""
+    rows = (meter for meter in history.summaries[-1].unexplained if meter not in _LEAST_ON_HOST)
+    least = {row: _LEAST_ALLOCATED if split_row(row)[1] == Part.IN_USE else thresholds.LEAST_RESIDENT for row in rows}
+    return least | _LEAST_ON_HOST
 
 
 def metered(history: LoopHistory, meter: str) -> list[Point]:
@@ -54,7 +48,66 @@ def metered(history: LoopHistory, meter: str) -> list[Point]:
     summaries = [summary for summary in history.summaries if meter in summary.unexplained]
     if len(summaries) > ENOUGH_RISES + 1 and summaries[-1].moment.closing and not _has_collected(history, summaries):
         summaries.pop()  # it was taken after the loop, when the last step's variables may be gone
-    return history.points(summaries, lambda summary: summary.unexplained[meter])
+    points = history.points(summaries, lambda summary: summary.unexplained[meter])
+    device, part = split_row(meter)
+    if part != Part.OUTSIDE:
+        return points
+    # The arrays of a framework without counters are outside the allocators, and make the bytes in use seem to fall.
+    in_use = [summary.unexplained[row(device, Part.IN_USE)] for summary in summaries]
+    falls = map(operator.sub, itertools.accumulate(in_use, max), in_use)
+    return [point._replace(value=point.value - fall) for point, fall in zip(points, falls, strict=True)]
+
+
+def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
+    least_rate, least_gain = least_unexplained(history)[meter]
+    device, part = (HOST, Part.IN_USE) if meter in _LEAST_ON_HOST else split_row(meter)
+    plain = metered(history, meter)
+    floor = straight_floor(plain)  # it has none of the readings that other threads have lifted
+    for points in (plain, _with_orphans(history, meter), floor):
+        if not ((trend := growing(points, least_rate, least_gain)) and is_unbroken(points, trend)):
+            continue
+        if meter == ALLOCATED and points is not floor and _is_in_flight(history, points[trend.start :]):
+            continue
+        if part in _FREE_MEASURES and not _is_confirmed(history, row(device, _FREE_MEASURES[part]), len(points)):
+            continue
+        if meter == ALLOCATED and (share := _real_share(history, points[trend.start :])) < 1:
+            trend = trend.scaled(share)._replace(gain=trend.gain * share)
+            if trend.rate < least_rate or trend.gain < least_gain:
+                continue
+            points = [point._replace(value=point.value * share) for point in points]
+        start = points[trend.start].value
+        within = [(a, b) for a, b in itertools.pairwise(points) if history.is_within_pass(a.step, b.step)]
+        if within and not any(keeps_up(*ends, trend) for ends in within[-2:]):
+            trend = trend._replace(share=0.0)  # it grows only between passes, and so belongs to an outer loop
+        growth = Growth(
+            key_of(meter),
+            (),
+            history.loop,
+            trend,
+            devices={HOST: 0, device: round(trend.rate)},
+            history=tuple((int(point.step), int(point.value - start)) for point in points[trend.start :]),
+            row="" if device == HOST else meter,
+        )
+        if part != Part.IN_USE:
+            return growth
+        share = trend.rate / (trend.rate + _buffers_rate(history, device, points[trend.start].step))
+        return replace(growth, is_orphan=True, gained_orphans=_gained_orphans(history), meter_share=share)
+    return None
+
+
+def _is_confirmed(history: LoopHistory, measure: str, snapshots: int) -> bool:
+    """Free blocks come and go with each batch's shape. The readings between snapshots tell a trend from chance."""
+    levels = [Point(*reading) for reading in history.state.levels_apart.get(measure, ())]
+    return len(levels) < thresholds.DENSE_FACTOR * snapshots or growing(levels) is not None
+
+
+def _buffers_rate(history: LoopHistory, device: str, since: float) -> float:
+    """How fast the arrays that the walk finds grow there, from the same allocator."""
+
+    def in_buffers(summary: Summary) -> int:
+        return sum(site.buffers.get(device, 0) for site in summary.sites.values() if site.parent is None)
+
+    return max(slope([point for point in history.points(history.summaries, in_buffers) if point.step >= since]), 0)
 
 
 def _real_share(history: LoopHistory, points: list[Point]) -> float:
@@ -110,7 +163,9 @@ def _with_orphans(history: LoopHistory, meter: str) -> list[Point]:
 
 
 def _orphan_bytes(summary: Summary) -> int:
-    return sum(site.total for site in summary.sites.values() if site.parent is None and site.label in _ORPHAN_ROOTS)
+    """On the host."""
+    roots = (site for site in summary.sites.values() if site.parent is None and site.label in _ORPHAN_ROOTS)
+    return sum(site.total - sum(n for device, n in site.buffers.items() if device != HOST) for site in roots)
 
 
 def _gained_orphans(history: LoopHistory) -> dict[int, int]:

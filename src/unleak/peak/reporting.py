@@ -3,8 +3,11 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from unleak.device_memory import Measure
+from unleak.findings import DeviceLevels, Location, Loop, WatchedLoop
 from unleak.heap.shape import HOST
 from unleak.journal import source
+from unleak.judge.exhaustion import with_cause
 from unleak.peak.parts import DevicePeak
 from unleak.peak.results import PeakReport
 from unleak.peak.savings import Savings
@@ -49,10 +52,18 @@ def report(recordings: Sequence[PeakRecording], problems: Sequence[str], has_fai
         tuple(findings),
         saving,
         failure=recording.failure,
+        out_of_memory=recording.out_of_memory and with_cause(recording.out_of_memory, (), _levels(main)),
         measured="" if recording.failure else _measured(main.timeline),
         processes=dict(sorted(processes.items())) if len(processes) > 1 else {},
         limits=(*_remarks(main), *recording.limits, *problems),
     )
+
+
+def _levels(peak: DevicePeak) -> list[WatchedLoop]:
+    """The memory at the ends of the measured steps, in the form that `unleak run` has it."""
+    history = tuple(enumerate(peak.levels[end - peak.timeline.start] for end in peak.timeline.ends))
+    devices = (DeviceLevels(peak.device, Measure.ALLOCATED, history),)
+    return [WatchedLoop(Loop(Location("", 0), len(history)), history, devices=devices)]
 
 
 def _rank(recording: PeakRecording) -> tuple[bool, int]:

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from unleak.findings import FORMAT, Finding, Location, Withheld
+from unleak.findings import FORMAT, Finding, Location, OutOfMemory, Withheld
 from unleak.peak_data import Phase
 
 
@@ -36,6 +36,7 @@ class PeakReport:
     saving: int = 0  # of all the findings' changes together
     reason: str = ""  # why there is no peak
     failure: str = ""  # the error, if the peak is the moment at which memory ran out
+    out_of_memory: OutOfMemory | None = None  # its cause
     measured: str = ""  # a sentence that says which steps
     processes: dict[str, int] = field(default_factory=dict)  # the peak of each, where there were several
     limits: tuple[str, ...] = ()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unleak.findings import Finding
+from unleak.findings import Cause, Finding
 from unleak.heap.shape import HOST
 from unleak.peak.results import Peak, PeakReport
 from unleak.peak_data import Part, Phase
@@ -89,8 +89,10 @@ def remarks(report: PeakReport) -> list[str]:
     lowest = min(report.processes.values(), default=0)
     several = f"This is {highest}, the highest of {len(report.processes)} processes. The lowest peak is {size(lowest)}."
     can_fix = not report.failure and any(finding.changes and finding.saving for finding in report.findings)
+    cause = report.out_of_memory
     found = (
         report.failure and f"The error was: {report.failure}",
+        cause and " ".join((cause.explanation, cause.fix * (cause.cause is not Cause.LARGE_STEP))).strip(),
         report.failure and "The rest of the step never ran, and may need even more memory.",
         *others,
         highest and several,

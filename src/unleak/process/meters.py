@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 from unleak import frameworks
+from unleak.device_memory import row
+from unleak.heap.shape import HOST
 from unleak.process import allocators
 from unleak.process.room import Room
 from unleak.process.with_gil import read_counters
@@ -49,11 +51,21 @@ class Meters:
 
     def in_use(self) -> int:
         """Allocated bytes on the host and on every device."""
-        return self.allocated() + sum(use.used for use in self.devices.read().values())
+        return self.allocated() + sum(use.allocated for use in self.devices.read().values())
 
-    def with_objects(self) -> int:
-        """`in_use` with Python's small objects, which malloc does not see. Counting those takes longer."""
-        return self.in_use() + _BLOCK_BYTES * sys.getallocatedblocks()
+    def unallocated_on_devices(self) -> int:
+        """What the process has on the GPUs beyond its allocated bytes."""
+        return sum(use.cached + (use.outside or 0) for use in self.devices.read_with_driver().values())
+
+    def step_level(self) -> tuple[int, dict[str, int]]:
+        """All memory in use, and if there are GPUs the host's share and each of their measures.
+
+        Unlike `in_use` it has Python's small objects and what only the driver counts, so it takes longer.
+        """
+        host, uses = self.allocated() + _BLOCK_BYTES * sys.getallocatedblocks(), self.devices.read_with_driver()
+        apart = {row(device, name): n for device, use in uses.items() for name, n in use.measures().items()}
+        total = host + sum(use.allocated + (use.outside or 0) for use in uses.values())
+        return total, apart and {HOST: host, **apart}
 
 
 def readings(in_copy: bool) -> dict[str, int]:

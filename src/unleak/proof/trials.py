@@ -17,9 +17,11 @@ from unleak.process.copies import LostCopy, describe_failure
 from unleak.proof import sandbox
 from unleak.proof.cutter import Cutter
 from unleak.proof.meter import ExactMeter
+from unleak.proof.spared import Spared, forbid_driver, has_driver
 from unleak.protocol import Failure, Freed, Trial
 
 NOT_FORKED = "the process could not be forked"
+NEEDS_DRIVER = "freeing this memory may need the GPU's driver, which a forked copy of the process must not call"
 _TRIAL_SECONDS = 30.0
 
 
@@ -54,7 +56,8 @@ def _serve(stream: Stream, threads: dict[int, FrameType], collect: Callable[[], 
             try:
                 stream.send(copies.compute(functools.partial(_with_tracing, trial, threads, collect), _TRIAL_SECONDS))
             except (LostCopy, FailedCopy) as error:
-                stream.send(Failure(describe_failure(error)))
+                is_drivers = isinstance(error, LostCopy) and has_driver()
+                stream.send(Failure(NEEDS_DRIVER if is_drivers else describe_failure(error)))
     finally:
         os._exit(0)
 
@@ -66,15 +69,16 @@ def _with_tracing(trial: Trial, threads: dict[int, FrameType], collect: Callable
 
 
 def _try(trial: Trial, threads: dict[int, FrameType], collect: Callable[[], object]) -> Freed:
-    meter = ExactMeter()
+    meter, spared = ExactMeter(), Spared(trial)
     cutters = [Cutter(cut, threads) for cut in trial.cuts]
+    forbid_driver()
     sandbox.enter()
     if trial.collects and not trial.counts_garbage:
         collect()
-    before, freed = meter.read(), []
+    before, freed = meter.read() + spared.referenced_bytes(), []
     for cutter in cutters:
         cutter.cut()
         if trial.collects:
             collect()
-        freed.append(before - meter.read())
+        freed.append(before - meter.read() - spared.referenced_bytes())
     return Freed(freed)

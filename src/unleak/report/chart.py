@@ -4,7 +4,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unleak.findings import Loop, WatchedLoop
 from unleak.report.grouping import EqualFindings, Sighting
@@ -41,6 +41,8 @@ class Chart:
     curves: list[ChartCurve]
     step_ticks: list[Tick]
     size_ticks: list[Tick]
+    device: str = ""  # if the curves are a GPU's numbers, and not findings
+    legend: Sequence[str] = ()  # their names
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,20 @@ def charts(groups: Sequence[EqualFindings]) -> list[Chart]:
 
 
 def level_chart(watched: WatchedLoop) -> Chart:
-    """All the memory in use. Its curve belongs to no finding."""
+    """All the host's memory in use. Its curve belongs to no finding."""
     return _chart(watched.loop, False, [(0, "", watched.history)])
+
+
+def device_charts(watched: WatchedLoop) -> list[Chart]:
+    """One for each GPU, with a curve for each of its three numbers."""
+    found = []
+    for device in dict.fromkeys(levels.device for levels in watched.devices):
+        own = [levels for levels in watched.devices if levels.device == device]
+        series = [(number, levels.measure, levels.history) for number, levels in enumerate(own, 1)]
+        found.append(
+            replace(_chart(watched.loop, False, series), device=device, legend=[name for _, name, _ in series])
+        )
+    return found
 
 
 def _findings_chart(numbered: list[tuple[int, Sighting]]) -> Chart:

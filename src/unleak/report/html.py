@@ -28,6 +28,7 @@ def page(reports: Mapping[str, Report]) -> str:
     levels = (
         [chart.level_chart(watched) for watched in only.watched[:1] if watched.history] if only and evidence else []
     )
+    levels += [found for watched in (only.watched[:1] if only else ()) for found in chart.device_charts(watched)]
     return (
         environment()
         .get_template("page.html")

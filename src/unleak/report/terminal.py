@@ -43,8 +43,10 @@ def print_reports(reports: Mapping[str, Report], stream: TextIO) -> None:
     stream.flush()
 
 
-def print_exhaustion(holders: Sequence[Holder], stream: TextIO) -> None:
-    stream.write("\n" + lines(console_on(stream), _holder_list(words.OUT_OF_MEMORY, holders)))
+def print_exhaustion(report: Report, stream: TextIO) -> None:
+    """Only why memory ran out, and what held it."""
+    sections = [*_exhaustion(report), *(_holder_list(*found) for found in words.holder_lists(report))]
+    stream.write(lines(console_on(stream), Group(*(Padding(section, (1, 0, 0, 0)) for section in sections))))
     stream.flush()
 
 
@@ -100,8 +102,15 @@ def whole_report(report: Report, ascii_only: bool) -> RenderableType:
     findings = [_finding(finding, report, ascii_only) for finding in report.findings]
     if rows := words.evidence(report):
         findings.insert(0, _evidence(rows))
-    findings += [_holder_list(*found) for found in words.holder_lists(report)]
+    findings += [*_exhaustion(report), *(_holder_list(*found) for found in words.holder_lists(report))]
     return layout(headline, findings, words.remarks(report))
+
+
+def _exhaustion(report: Report) -> list[RenderableType]:
+    if (error := report.out_of_memory) is None:
+        return []
+    cause = Paragraph(plain(words.ran_out(error), "bold red") + prose(f" {error.explanation}"))
+    return [Group(cause, Paragraph(Text("Fix: ", "bold green") + prose(error.fix)))]
 
 
 def _evidence(rows: list[list[str]]) -> Table:
@@ -174,7 +183,7 @@ def _finding(finding: Finding, report: Report, ascii_only: bool) -> RenderableTy
     body = diagnosis(finding, ascii_only)
     if where := process_names.where(finding, report):
         body = Group(plain(where, "bold"), body)
-    if len(report.findings) > 1 or finding.severity != report.verdict.value or set(finding.devices) - {"cpu"}:
+    if len(report.findings) > 1 or finding.severity != report.verdict.value:
         pace = words.pace(finding, report)
         return Group(_severity(finding) + plain(f", {pace}:" if pace else ":"), body)
     return body

@@ -3,16 +3,30 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
-from unleak.findings import Finding, Frame, Holder, Kind, Link, Location, Loop, Report, Verdict
+from unleak.findings import (
+    DeviceLevels,
+    Finding,
+    Frame,
+    Holder,
+    Kind,
+    Link,
+    Location,
+    Loop,
+    OutOfMemory,
+    Report,
+    Verdict,
+    WatchedLoop,
+)
 from unleak.report import process_names
 from unleak.sizes import size
 from unleak.thresholds.judging import LEAST_DATA_RATE
 
-_SEE_PEAK = "One step may need too much memory. `unleak peak` shows what uses it, and what could be freed earlier."
-OUT_OF_MEMORY = "What held the most memory when it ran out:"
-HOLDERS_NOW = "What holds the most memory now:"
+_AT_EXHAUSTION = "What held the most memory when it ran out:"
+_PINNING = "The free memory that long-lived blocks kept from being used, by their holder:"
+_HOLDERS_NOW = "What holds the most memory now:"
 
 
 def place(location: Location) -> str:
@@ -69,10 +83,24 @@ def calls(stack: Sequence[Frame]) -> list[tuple[str, str, str]]:
 def rate(finding: Finding) -> str:
     if finding.bytes_per_second:
         return _per_second(finding)
-    text = f"{size(finding.bytes_per_step)} {per_step(finding.loop)}"
-    if set(finding.devices) - {"cpu"}:
-        text += f" ({', '.join(f'{size(nbytes)} on {device}' for device, nbytes in finding.devices.items())})"
-    return text
+    return by_memory(finding.devices, finding.bytes_per_step, f" {per_step(finding.loop)}")
+
+
+def by_memory(devices: Mapping[str, int], total: int, unit: str = "") -> str:
+    """`total` if it is all on the host. Otherwise each memory's share, since their sum says nothing of either."""
+    shares = sorted(((nbytes, device) for device, nbytes in devices.items() if nbytes), reverse=True)
+    if all(device == "cpu" for _, device in shares):
+        return f"{size(total)}{unit}"
+    parts = (f"{size(nbytes)}{unit * (not at)} on {memory(device)}" for at, (nbytes, device) in enumerate(shares))
+    return " and ".join(parts)
+
+
+def memory(device: str) -> str:
+    return "the host" if device == "cpu" else device
+
+
+def ran_out(error: OutOfMemory) -> str:
+    return f"Memory ran out on {memory(error.device)}."
 
 
 def per_step(loop: Loop | None) -> str:
@@ -134,8 +162,8 @@ def figures(report: Report, columns: list[str]) -> list[str]:
 
 def _own_figures(report: Report) -> dict[str, str]:
     if report.seconds is None:
-        nbytes = report.bytes_per_step
-        return {"Per step": size(nbytes) if nbytes else "", "Steps": steps(report.loop) if report.loop else ""}
+        rates = by_memory(report.rates_by_device, report.bytes_per_step) if report.bytes_per_step else ""
+        return {"Per step": rates, "Steps": steps(report.loop) if report.loop else ""}
     return {
         "Per second": size(report.bytes_per_second) if report.bytes_per_second else "",
         "Allocations/s": _rounded(report.allocations_per_second, 3) if report.bytes_per_second else "",
@@ -154,11 +182,11 @@ def headline(report: Report) -> str:
         where = f" ({place(report.loop.location)})"
     if report.verdict is Verdict.CLEAN:
         return _clean_headline(report, where)
-    text = f", {size(report.bytes_per_step)} {per_step(report.loop)}{where}."
+    text = f", {by_memory(report.rates_by_device, report.bytes_per_step, f' {per_step(report.loop)}')}{where}."
     if report.steps_left is not None:
-        memory = "memory" if report.runs_out_on == "cpu" else f"the memory of {report.runs_out_on}"
+        which = "memory" if report.runs_out_on == "cpu" else f"the memory of {report.runs_out_on}"
         time = "" if report.seconds_left is None else f" ({duration(report.seconds_left)})"
-        text += f" At this rate {memory} runs out in about {_rounded(report.steps_left)} steps{time}."
+        text += f" At this rate {which} runs out in about {_rounded(report.steps_left)} steps{time}."
     return text
 
 
@@ -177,9 +205,12 @@ def _clean_headline(report: Report, where: str) -> str:
     watched = next(iter(report.watched), None)
     if watched is None or watched.bound is None:
         return f". Nothing grew steadily in {seen}{rest}."
-    if watched.bytes_per_step >= LEAST_DATA_RATE:
+    if watched.fastest_rate >= LEAST_DATA_RATE:
         return f". Nothing leaks in {seen}{rest}. Memory grew, but the program needs it or it stops at a limit."
-    return f". Growth is under {size(watched.bound)} per step over {seen}{rest}."
+    bounds = {"cpu": watched.bound}
+    for levels in watched.devices:
+        bounds[levels.device] = max(bounds.get(levels.device, 1), levels.bound or 0)
+    return f". Growth is under {by_memory(bounds, watched.bound, ' per step')} over {seen}{rest}."
 
 
 def evidence(report: Report) -> list[list[str]]:
@@ -188,11 +219,19 @@ def evidence(report: Report) -> list[list[str]]:
         return []
     rows = [["Loop", "Steps", "Start", "Peak", "End", "Growth/step"]]
     for watched in report.watched:
-        levels = [level for _, level in watched.history]
-        sizes = [size(level) for level in (levels[0], max(levels), levels[-1])] if levels else ["-"] * 3
-        bound = "-" if watched.bound is None else f"< {size(watched.bound)}"
-        rows.append([place(watched.loop.location), steps(watched.loop), *sizes, bound])
+        loop = [place(watched.loop.location), steps(watched.loop)]
+        if watched.devices:
+            rows += [[*loop, *[""] * 4], ["  host", "", *_levels(watched)]]
+            rows += [[f"  {each.device} {each.measure}", "", *_levels(each)] for each in watched.devices]
+        else:
+            rows.append([*loop, *_levels(watched)])
     return rows
+
+
+def _levels(series: WatchedLoop | DeviceLevels) -> list[str]:
+    levels = [level for _, level in series.history]
+    sizes = [size(level) for level in (levels[0], max(levels), levels[-1])] if levels else ["-"] * 3
+    return [*sizes, "-" if series.bound is None else f"< {size(series.bound)}"]
 
 
 def _native_headline(report: Report, seconds: float) -> str:
@@ -222,7 +261,11 @@ def held(finding: Finding) -> str:
 
 def holder_lists(report: Report) -> list[tuple[str, Sequence[Holder]]]:
     """The report's lists of what holds the most memory, each with its heading."""
-    lists = (OUT_OF_MEMORY, report.largest_holders), (HOLDERS_NOW, report.holders_now)
+    pinning = [
+        replace(holder, hint=f"Stored at {place(holder.blame)}." if holder.blame else "")
+        for holder in (report.out_of_memory.pinned_by if report.out_of_memory else ())
+    ]
+    lists = (_PINNING, pinning), (_AT_EXHAUSTION, report.largest_holders), (_HOLDERS_NOW, report.holders_now)
     return [(heading, holders) for heading, holders in lists if holders]
 
 
@@ -250,6 +293,4 @@ def remarks(report: Report) -> list[str]:
         freed += f" ({collected.runs:,} collection{'s' if collected.runs > 1 else ''})."
     elif collected and report.verdict is not Verdict.INCONCLUSIVE:  # or it may not have been watching
         freed = "--collect had nothing to do: memory never grew enough to start a collection."
-    has_no_leak = report.verdict in (Verdict.CLEAN, Verdict.INCONCLUSIVE)
-    peak = _SEE_PEAK if report.largest_holders and has_no_leak else ""
-    return [remark for remark in (process_names.summary(report), freed, *report.limits, report.ending, peak) if remark]
+    return [remark for remark in (process_names.summary(report), freed, *report.limits, report.ending) if remark]

@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 
+from unleak.device_memory import Part, rows
 from unleak.frameworks import AUTHORS, Readers, pooled_bytes
 from unleak.heap.libraries import LibraryIndex
 from unleak.heap.missed import missed_root
@@ -127,14 +128,12 @@ class Snapshot:
         # A parent is never smaller than its child, and comes first among equals, so no kept site loses its parent.
         largest = heapq.nlargest(_MOST_SITES, large, key=lambda pair: pair[1].total)
         unexplained = {name: reading - on_host for name, reading in meters.items()}
-        for device, used in moment.on_devices.items():
-            unexplained[device] = used - sum(site.buffers.get(device, 0) for site in roots)
+        unexplained |= rows(moment.on_devices, sum((Counter(site.buffers) for site in roots), Counter[str]()))
         uncounted = None
         if small_objects is not None:
+            metered = sum(use.parts()[Part.IN_USE] for use in moment.on_devices.values())
             on_devices = sum(site.total for site in roots) - on_host
-            uncounted = (
-                unexplained[ALLOCATED] + small_objects + pooled_bytes() + sum(moment.on_devices.values()) - on_devices
-            )
+            uncounted = unexplained[ALLOCATED] + small_objects + pooled_bytes() + metered - on_devices
             if self.skips:  # or the small objects that skipped items gain would show nowhere
                 unexplained[ALLOCATED] += small_objects
         limits = frozenset(self._readers.limits)

@@ -4,8 +4,8 @@ The `Explainer` finds the holder (the object that keeps more every step) and one
 `blame` then finds the line, `mechanisms` the kind, and `advice` the text. The judge adds the rate later.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from unleak.journal import source
 from unleak.journal.gains import LineGains
 from unleak.journal.lines import Journal, Origins
 from unleak.kinds import Kind, Trait
-from unleak.protocol import NATIVE, Draft, Growth, LoopState, Moment
+from unleak.protocol import Draft, Growth, LoopState, Moment
 from unleak.snapshot import advice, samples
 from unleak.snapshot.blame import Blame, Blamer
 from unleak.snapshot.bounds import shown_bound
@@ -31,6 +31,7 @@ from unleak.snapshot.chains import Chains, heaviest_route, payload
 from unleak.snapshot.contents import Snapshot, site_totals
 from unleak.snapshot.cures import own_cure
 from unleak.snapshot.cycles import explain_cycle
+from unleak.snapshot.device_growth import explain_row
 from unleak.snapshot.mechanisms import Gains, Suspect, classify, weak_key
 from unleak.snapshot.notes import spent_state
 from unleak.snapshot.piled_frames import explain_frames
@@ -66,7 +67,7 @@ class Evidence:
     origins: Origins
     marks: Sequence[int]
     subjects: Sequence[Root] = ()  # objects that the program asked unleak to watch
-    gains: LineGains | None = None
+    gains: Mapping[str, LineGains] = field(default_factory=dict)  # for the host, and for rows of a GPU
     recount: Callable[[], dict[int, LoopState]] = dict  # other threads may have ended more steps before the fork
     is_decisive: bool = False  # the verdict rests on this snapshot, and no later one could stand in for it
     is_worth_a_wait: bool = False  # the program rather waits for a place among the snapshots than goes without it
@@ -98,6 +99,8 @@ class Explainer:
         self._bases[growth.key] = Basis()
         if growth.is_orphan and self._orphans_are_explained:
             return None
+        if growth.is_metered and not growth.is_orphan:  # free blocks, or the driver's: no object can hold those
+            return Draft(self._in_no_array(growth))
         gained = self._skipped.gained(growth, self._is_stored_directly)
         found = self._held(gained.sample, growth) if gained else self._explain(growth)
         if found is None:
@@ -151,7 +154,7 @@ class Explainer:
 
     def _explain(self, growth: Growth) -> _Explanation | None:
         """Choose the explanation by what grows: native memory, cycles, one graph, a cache, frames or a container."""
-        if growth.key == NATIVE:
+        if growth.is_metered:
             return self._unexplained(growth)
         site = self._heap.sites.get(growth.key)
         if site is None or (site.parent is None and growth.members == (site.key,)):  # frames that hold only numbers
@@ -296,10 +299,18 @@ class Explainer:
             explains_it = len(alike) >= ENOUGH_RISES and sum(payload(self._heap, other) for other in alike) >= least
             if explains_it and (heap := self._snapshot.from_library(container)):
                 return self._held(samples.through(heap, item), growth)
-        line = self._evidence.gains.keeping_line() if self._evidence.gains and growth.devices[HOST] else None
-        words = advice.unexplained_growth(has_line=line is not None)
-        finding = Finding.of(Kind.NATIVE_GROWTH, words, line.location if line else None)
-        return _Explanation(Draft(recognise(finding, self._heap, [], self.blamer(self._heap), line)))
+        return _Explanation(Draft(self._in_no_array(growth)))
+
+    def _in_no_array(self, growth: Growth) -> Finding:
+        """Blame the line after which the meter rises and stays up."""
+        heap, blamer, gains = self._heap, self.blamer(self._heap), self._evidence.gains.get(growth.row or HOST)
+        line = gains.keeping_line(growth.meter_share) if gains else None
+        if growth.row:
+            finding = explain_row(heap, blamer, growth, self._evidence.moment.on_devices[growth.device], line)
+        else:
+            words = advice.unexplained_growth(has_line=line is not None)
+            finding = Finding.of(Kind.NATIVE_GROWTH, words, line.location if line else None)
+        return recognise(finding, heap, [], blamer, line) if growth.is_orphan else finding
 
     def _case(self, sample: Sample, blame: Blame | None) -> Case:
         return case_of(sample, blame, self.blamer(sample.heap), self._evidence.moment)

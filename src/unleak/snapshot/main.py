@@ -10,6 +10,7 @@ from types import FrameType
 from typing import TypeVar
 
 from unleak import frameworks
+from unleak.device_memory import rows
 from unleak.frameworks.reader import Activity
 from unleak.heap import frames
 from unleak.heap.authors import Author
@@ -60,7 +61,8 @@ def serve(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, 
     turn = stream.receive(Walk)
     evidence.moment.loops.update(evidence.recount() if copied else {})
     if limit := too_large(evidence.moment.free_memory[HOST], copied is not None):
-        stream.send(Summary(evidence.moment, {}, readings, frozenset([limit]), is_walked=False))
+        totals = readings | rows(evidence.moment.on_devices, {})
+        stream.send(Summary(evidence.moment, {}, totals, frozenset([limit]), is_walked=False))
         return
     # Skipping needs an exact count of allocated memory, to tell an item that was added from one that was replaced.
     counts = {} if turn.skips is None and small_objects is None else turn.skips

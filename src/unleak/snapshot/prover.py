@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from unleak.device_memory import Part
 from unleak.findings import Finding, Holder, Kind, Link, Severity
-from unleak.frameworks import device_bytes_in_copy, page_locked_bytes
+from unleak.frameworks import device_bytes_in_copy, loaded
 from unleak.frameworks.known import HIDDEN_CACHES
 from unleak.heap import passive
 from unleak.heap.roots import Anchor, Root
@@ -19,7 +20,8 @@ from unleak.heap.walk import Heap
 from unleak.heap.young import Marker
 from unleak.process import allocators
 from unleak.process.meters import NO_EXACT_METER
-from unleak.protocol import NATIVE, Cut, Failure, Growth, Proof, Trial
+from unleak.proof.trials import NEEDS_DRIVER
+from unleak.protocol import Cut, Failure, Growth, Proof, Trial
 from unleak.snapshot.chains import Chains
 from unleak.snapshot.contents import Snapshot, site_totals
 from unleak.snapshot.explain import Basis, Explainer
@@ -42,7 +44,7 @@ class Prover:
         self._snapshot = snapshot
         self._explainer = explainer
         self._since_copy = since_copy
-        self._run = run
+        self._run_trial = run
         self._deadline = time.monotonic() + _SECONDS
         self._made: set[int] = set()  # the tracked objects that walks have made
 
@@ -53,19 +55,35 @@ class Prover:
         """A `Failure` says why the memory cannot be measured, so that this is not taken for a wrong diagnosis."""
         if allocators.meter() is None:
             return Failure(NO_EXACT_METER)
-        devices = [device for device, rate in growth.devices.items() if rate and device != HOST]
-        unmeasured = Failure(f"a forked copy of the process cannot free or measure memory on {' and '.join(devices)}")
-        if devices and not set(devices) <= device_bytes_in_copy().keys():
-            return unmeasured
+        if growth.is_metered and not growth.is_orphan:
+            return Failure(NEEDS_DRIVER) if growth.part == Part.OUTSIDE else None
+        self._note_what_walks_made()
+        devices = {device for device, rate in growth.devices.items() if rate and device != HOST}
+        if devices - device_bytes_in_copy().keys() and not self._sparing.counted:
+            return Failure(NEEDS_DRIVER)
         proof = self._prove(growth)
-        if not proof or max(proof.freed, proof.freed_with_others) >= MOST * proof.expected:
-            return proof
-        # Pinned blocks, and some of a device, are freed only once the driver says that its streams have passed them.
-        if devices:
-            return unmeasured
-        if page_locked_bytes() > thresholds.PROVED_SHARE * proof.expected:
-            return Failure("this may be pinned memory, which a forked copy of the process cannot free")
-        return proof
+        is_doubtful = proof and max(proof.freed, proof.freed_with_others) < MOST * proof.expected
+        # Another framework's arrays may be beside those that can be counted.
+        return Failure(NEEDS_DRIVER) if is_doubtful and self._has_uncounted(growth) else proof
+
+    @functools.cached_property
+    def _sparing(self) -> Trial:
+        """A trial without cuts, which lists what only a GPU's driver can free."""
+        heap, readers = self._snapshot.heap, loaded()
+        sites = [site for site in heap.sites.values() if site.objects]
+        owned = (site for site in sites if any(reader.needs_driver(type(site.objects[0])) for reader in readers))
+        spared = [id(obj) for site in owned for obj in site.objects if self._is_older(heap, obj)]
+        buffers = (heap.shape(obj).driver_buffer(obj) for site in sites if site.buffers for obj in site.objects)
+        return Trial((), spared=spared, counted=list(set(filter(None, buffers))))
+
+    def _has_uncounted(self, growth: Growth) -> bool:
+        heap = self._snapshot.heap
+        sites = (heap.sites[key] for key in growth.gains if key in heap.sites)
+        examples = (site.objects[0] for site in sites if site.buffers.keys() - {HOST})
+        return any(heap.shape(obj).driver_buffer(obj) is None for obj in examples)
+
+    def _run(self, trial: Trial) -> Sequence[int]:
+        return self._run_trial(replace(trial, spared=self._sparing.spared, counted=self._sparing.counted))
 
     def _prove(self, growth: Growth) -> Proof | None:
         basis, expected = self._explainer.basis(growth), growth.history[-1][1]
@@ -83,7 +101,7 @@ class Prover:
         if basis.is_known:
             return None
         gain = round(growth.trend.gain)
-        if growth.key != NATIVE:
+        if not growth.is_metered:
             return self._hidden_cache(expected) or self._hidden_holder(gain)
         return self._hidden_cache(gain) or self._library_holder(growth, gain) or self._hidden_holder(gain)
 

@@ -15,7 +15,7 @@ from unleak.heap.shape import ITEM, Role
 from unleak.heap.sites import Site
 from unleak.heap.skips import count_skipped
 from unleak.heap.walk import Heap, is_followed
-from unleak.protocol import NATIVE, Growth, Moment
+from unleak.protocol import Growth, Moment
 from unleak.snapshot import samples
 from unleak.snapshot.contents import Snapshot, site_totals
 from unleak.snapshot.samples import Sample
@@ -49,7 +49,7 @@ class SkippedItems:
         """For a growth that no root leads to: None unless skipped items hold it."""
         if not self._snapshot.skips or not self._snapshot.heap.skipped:
             return None
-        if growth.key == NATIVE:
+        if growth.is_metered:
             fitting = itertools.islice(self._fitting(growth), _MOST_CANDIDATES)
             return next((gained for gained in fitting if has_line(gained.sample)), None)
         orphans = self._members(growth)
@@ -65,7 +65,7 @@ class SkippedItems:
 
     def real_share(self, growth: Growth, gained: Gained | None) -> float:
         """The part of the growth's rate that is new memory."""
-        if not self._snapshot.heap.skipped or growth.key == NATIVE:
+        if not self._snapshot.heap.skipped or growth.is_metered:
             return 1.0
         site = self._snapshot.heap.sites.get(growth.key)
         is_slow = growth.trend.rate < LEAST_ORPHAN_RATE and site is not None and site.role is not Role.NODE

@@ -20,7 +20,9 @@ def main(command: list[str]) -> int | str:
         log = stand_in.CallLog(folder / "log")
         try:
             stand_in.build(folder)
-            status = subprocess.call(command, env=os.environ | stand_in.loading_from(folder, os.environ) | log.variables)
+            status = subprocess.call(
+                command, env=os.environ | stand_in.loading_from(folder, os.environ) | log.variables
+            )
         except FileNotFoundError as error:
             return f"The stand-in cannot run `{error.filename}`: there is no such command."
         lines = log.lines()

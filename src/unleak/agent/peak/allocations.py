@@ -26,7 +26,7 @@ from unleak.agent.recorder import TraceRecorder
 from unleak.agent.repeats import Repeats
 from unleak.agent.timing import Progress
 from unleak.agent.tracer import FrameTracer, Tracer
-from unleak.frameworks import AUTHORS, training
+from unleak.frameworks import AUTHORS, exhaustion, training
 from unleak.frameworks.launchers import WAITING_MODULES
 from unleak.frameworks.training import TrainingCall
 from unleak.heap import frames
@@ -171,7 +171,7 @@ class AllocationRecorder(TraceRecorder[_Notes]):
         """Report the moment at which memory ran out, once backward has been left."""
         backwards, innermost = sum(call.phase is Phase.BACKWARD for call in self._calls), entry.tb_frame
         is_unwound = not backwards or (backwards == 1 and _call_in(innermost) is TrainingCall.BACKWARD)
-        if id(error) == self._exhausted or not is_unwound or not frameworks.is_out_of_memory(error):
+        if id(error) == self._exhausted or not is_unwound or not (figures := exhaustion.figures_of(error)):
             return
         self._exhausted, measurement = id(error), self._measurement
         ended = [frame_root(AUTHORS, frame) for frame, _ in traceback.walk_tb(entry.tb_next)]
@@ -180,7 +180,7 @@ class AllocationRecorder(TraceRecorder[_Notes]):
             if self._keep_turn() or (self._turns.is_on and self._turns.take_turn(starts_over=True)):
                 self._mark()
                 measurement.take_census(lambda: _known(innermost), subjects=ended)
-                measurement.save(UNSETTLED, next(messages, "").partition("\n")[0] or "MemoryError")
+                measurement.save(UNSETTLED, next(messages, "").partition("\n")[0] or "MemoryError", figures)
 
     def progress(self) -> Progress:
         return Progress(0.0, self._turns.count_nodes(), 0, 0)

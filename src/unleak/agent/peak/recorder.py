@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from unleak import frameworks
 from unleak.agent import main_thread
 from unleak.agent.peak.ledger import Ledger
+from unleak.findings import OutOfMemory
 from unleak.frameworks import training
 from unleak.frameworks.launchers import process_name
 from unleak.heap.roots import Root
@@ -174,7 +175,7 @@ class Measurement:
         try:
             found = copies.compute_with_retries(job)
             if not self.ledger.log:
-                found.counted = {device: use.used for device, use in self._counters.read().items()}
+                found.counted = {device: use.allocated for device, use in self._counters.read().items()}
             self._censuses.append((self.ledger.marks[-1], found))
         except copies.LostCopy:
             self._limits.add(_NO_CENSUS.format("the process could not be copied"))
@@ -188,7 +189,7 @@ class Measurement:
     def read_log(self) -> None:
         (self.ledger.read if self.is_measuring else self.ledger.forget_past)()
 
-    def save(self, ending: str, failure: str = "") -> None:
+    def save(self, ending: str, failure: str = "", figures: OutOfMemory | None = None) -> None:
         ledger = self.ledger
         ledger.read()
         for mark, found in self._censuses:
@@ -210,6 +211,7 @@ class Measurement:
             dict(ledger.highest),
             [*self._blind_spots(), *sorted(self._limits)],
             failure,
+            figures,
         )
         self._saved += 1
         self._write(f"-{self._saved}{ending}", pickle.dumps(recording))

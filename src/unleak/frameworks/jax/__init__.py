@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from unleak.device_memory import DeviceUse
 from unleak.edits import Action, Edit
 from unleak.findings import Advice, Finding, Kind, Link, Location
 from unleak.frameworks.jax.traces import Change, find_cause
-from unleak.frameworks.reader import UNLISTED_CODE, DeviceUse, Reader
+from unleak.frameworks.reader import UNLISTED_CODE, Reader
 from unleak.heap import passive
 from unleak.heap.authors import Author, Authors
 from unleak.heap.roots import Anchor, Root
@@ -51,6 +52,11 @@ def _device_name(device: Any) -> str:
 def _backends() -> list[Any]:
     """Only those that the program has started: asking for one would start it."""
     return list(sys.modules["jax._src.xla_bridge"]._backends.values())
+
+
+def _use(counters: dict[str, int]) -> DeviceUse:
+    in_use = counters["bytes_in_use"]
+    return DeviceUse(in_use, counters.get("bytes_limit", 0), cached=counters.get("pool_bytes", in_use) - in_use)
 
 
 class Array(Shape):
@@ -155,10 +161,10 @@ class Jax(Reader):
         name = passive.class_name(cls)
         return Array(cls) if name == "ArrayImpl" else Pullback(cls) if name in ("VJP", "Partial") else None
 
-    def device_use(self) -> dict[str, DeviceUse]:
+    def device_use(self, with_shares: bool) -> dict[str, DeviceUse]:
         devices = [device for backend in _backends() if backend.platform != "cpu" for device in backend.local_devices()]
         counters = {_device_name(device): device.memory_stats() for device in devices}
-        return {name: DeviceUse(c["bytes_in_use"], c.get("bytes_limit", 0)) for name, c in counters.items() if c}
+        return {name: _use(found) for name, found in counters.items() if found}
 
     def roots(self, authors: Authors) -> list[Root]:
         try:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
+from unleak.device_memory import DeviceUse, Segment
+from unleak.findings import OutOfMemory
+from unleak.frameworks.pytorch import devices, driver_objects, errors
 from unleak.frameworks.pytorch.compiled import Recompiled, RecompiledShape, recompiled_roots
-from unleak.frameworks.pytorch.devices import device_bytes_in_copy, device_use, page_locked_bytes
 from unleak.frameworks.pytorch.internals import NodeInternals
 from unleak.frameworks.pytorch.modules import Module, ScriptModule
 from unleak.frameworks.pytorch.nodes import Node, SavedTensor, is_node_class
@@ -17,7 +19,7 @@ from unleak.frameworks.pytorch.probes import probe
 from unleak.frameworks.pytorch.tensors import Storage, Tensor
 from unleak.frameworks.pytorch.training import PyTorchTrainer
 from unleak.frameworks.pytorch.vocabulary import VOCABULARY
-from unleak.frameworks.reader import UNLISTED_CODE, Activity, DeviceUse, Reader
+from unleak.frameworks.reader import UNLISTED_CODE, Activity, Reader
 from unleak.heap.authors import Authors
 from unleak.heap.roots import Root
 from unleak.heap.shape import Shape
@@ -36,7 +38,11 @@ class PyTorch(Reader):
     trainer = PyTorchTrainer
     probe = staticmethod(probe)
     oldest = (2, 5)
-    out_of_memory = ("out of memory", "can't allocate memory")
+    out_of_memory = errors.SIGNS
+
+    @classmethod
+    def failed_allocation(cls, message: str) -> OutOfMemory:
+        return errors.failed_allocation(message)
 
     @functools.cached_property
     def _internals(self) -> NodeInternals:
@@ -85,14 +91,20 @@ class PyTorch(Reader):
                 code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
             )
 
-    def device_use(self) -> dict[str, DeviceUse]:
-        return device_use(self.library)
+    def device_use(self, with_shares: bool) -> dict[str, DeviceUse]:
+        return devices.device_use(self.library, with_shares)
 
     def device_bytes_in_copy(self) -> dict[str, int]:
-        return device_bytes_in_copy(self.library)
+        return devices.device_bytes_in_copy(self.library)
 
-    def page_locked_bytes(self) -> int:
-        return page_locked_bytes(self.library)
+    def segments(self, device: str) -> list[Segment]:
+        return devices.segments(self.library, device)
+
+    def needs_driver(self, cls: type) -> bool:
+        return driver_objects.needs_driver(self.library, cls)
+
+    def hold_buffer(self, handle: int) -> Callable[[], bool]:
+        return driver_objects.hold_storage(self.library, handle)
 
     def cut(self, obj: Any, gradient_only: bool = False) -> bool:
         base = self.library._C.TensorBase

@@ -10,10 +10,18 @@ from unleak.frameworks.reader import Note
 def probe(torch: Any, note: Note) -> None:
     import hashlib  # it loads OpenSSL, which only a trial should pay for
 
+    def on_host(tensor: Any) -> Any:
+        """A copy. Computing on a GPU, or only gathering a strided view there, would add to the memory under test."""
+        tensor = tensor.detach()
+        if type(tensor) is not torch.Tensor or tensor.is_cpu or tensor.is_contiguous():
+            return tensor.to("cpu", copy=True)
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.as_strided((span,), (1,)).cpu().as_strided(tensor.shape, tensor.stride()).contiguous()
+
     def digest(tensors: Any) -> str:
         hashed = hashlib.blake2b(digest_size=8)
         for tensor in tensors:
-            flat = tensor.detach().to("cpu", copy=True).flatten().view(torch.uint8)
+            flat = on_host(tensor).flatten().view(torch.uint8)
             hashed.update(bytes(flat.untyped_storage()) if flat.numel() < 64 else _sums(flat))
         return hashed.hexdigest()
 
@@ -23,7 +31,10 @@ def probe(torch: Any, note: Note) -> None:
         return repr((rows.sum(0).tolist(), flat[rows.numel() :].tolist())).encode()
 
     def is_recording() -> bool:
-        return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())
+        """Reading a value would then change what is recorded, or spoil the capture of a CUDA graph."""
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return True
+        return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
     def noting_losses(outputs: Any, *arguments: Any, **options: Any) -> Any:
         if not is_recording():
@@ -47,7 +58,9 @@ def probe(torch: Any, note: Note) -> None:
                 note("output", lambda: sum(map(square_sum, torch.utils._pytree.tree_leaves(output))))
 
     def square_sum(leaf: Any) -> float:
-        return float(leaf.detach().float().square().sum()) if isinstance(leaf, torch.Tensor) else 0.0
+        if not isinstance(leaf, torch.Tensor):
+            return 0.0
+        return float((leaf.detach() if leaf.is_cpu else on_host(leaf)).float().square().sum())
 
     calls = threading.local()
     # Both `backward` and `grad` call it first, so no frame of ours is around their work.

@@ -6,6 +6,7 @@ from typing import Any
 
 from unleak.edits import Action, Edit
 from unleak.findings import Advice
+from unleak.frameworks.pytorch.driver_objects import is_pinned
 from unleak.frameworks.pytorch.vocabulary import VOCABULARY, WORDING
 from unleak.frameworks.pytorch.volatile import gradient, graph_node
 from unleak.heap.shape import INTERNAL, STORAGE, Buffer, Edge, Role, Shape, unnamed_edges
@@ -111,7 +112,9 @@ class Tensor(Shape):
 class Storage(Shape):
     def __init__(self, cls: type, torch: Any) -> None:
         super().__init__(cls)
+        self._torch = torch
         self._base = torch._C.StorageBase
+        self._has_gpu = torch.cuda.is_initialized()
 
     def namespace(self, obj: Any) -> None:
         return None
@@ -120,7 +123,19 @@ class Storage(Shape):
         return ()
 
     def size(self, obj: Any) -> int:
-        return _STORAGE_BYTES
+        return _STORAGE_BYTES + self._pinned_padding(obj)
+
+    def driver_buffer(self, obj: Any) -> tuple[str, int, int] | None:
+        """Most blocks on a device only go back to PyTorch's cache, but nothing tells which have had `record_stream`."""
+        if self._has_gpu and (self._base.device.__get__(obj).type == "cuda" or is_pinned(self._torch, obj)):
+            return "torch", self._base._cdata.__get__(obj), self._base.nbytes(obj) + self._pinned_padding(obj)
+        return None
+
+    def _pinned_padding(self, obj: Any) -> int:
+        """Pinned blocks are rounded up to a power of two."""
+        if not (self._has_gpu and is_pinned(self._torch, obj) and (nbytes := int(self._base.nbytes(obj)))):
+            return 0
+        return (1 << (nbytes - 1).bit_length()) - nbytes
 
     def buffer(self, obj: Any) -> Buffer | None:
         device = self._base.device.__get__(obj)

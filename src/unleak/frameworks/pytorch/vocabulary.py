@@ -31,6 +31,7 @@ VOCABULARY = Vocabulary(
     gradient_words=("backward", ".grad"),
     gradient_use="(?<!no_)(?<!zero_)(?<!requires_)grad",
     without_graph=(".item()", ".detach()", ".tolist()"),
+    against_fragments="Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
     release_attribute="Pass it to `ctx.save_for_backward(...)`, "
     "or derive the Function from `unleak.autograd.Function`.",
 )

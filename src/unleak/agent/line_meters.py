@@ -1,0 +1,63 @@
+"""Which meters are read after each of the user's lines: malloc's, and each of a GPU's numbers once that has risen."""
+
+import functools
+from collections.abc import Mapping
+
+from unleak.agent.account import Credit
+from unleak.agent.levels import Levels
+from unleak.device_memory import Measure, Part, row, split_row
+from unleak.heap.shape import HOST
+from unleak.journal.gains import LineGains
+from unleak.journal.lines import Line
+from unleak.process.meters import Meters
+from unleak.thresholds.pacing import LEAST_GROWTH, RISE_BYTES
+
+
+class LineMeters:
+    def __init__(self, meters: Meters) -> None:
+        self.gains = {HOST: LineGains(meters.allocated, Credit.METERING_LINES)}  # and by the rows of the GPUs
+        self._devices = meters.devices
+
+    def read(self, thread: int, line: Line | None) -> None:
+        for gains in self.gains.values():
+            if gains.reader == thread:
+                gains.read(line)
+
+    def pause(self, thread: int) -> None:
+        for gains in self.gains.values():
+            gains.pause(thread)
+
+    def resume(self, thread: int, nest: int, levels: Levels | None) -> None:
+        """Between steps."""
+        if levels and (risen := [name for name in _risen_rows(levels.apart) if name not in self.gains]):
+            self.gains = self.gains | {name: self._new_gains(*split_row(name)) for name in risen}  # others may read it
+        for gains in self.gains.values():
+            gains.resume(thread, nest)
+
+    def _new_gains(self, device: str, part: str) -> LineGains:
+        # Asking the driver takes hundreds of times as long, and the credit must last for whole steps.
+        credit = Credit.COUNTING if part == Part.OUTSIDE else Credit.METERING_LINES
+        return LineGains(functools.partial(self._reading, device, part), credit)
+
+    def _reading(self, device: str, part: str) -> int:
+        uses = self._devices.read_with_driver() if part == Part.OUTSIDE else self._devices.read()
+        if (use := uses.get(device)) is None:
+            return 0
+        return use.reserved if part == Part.CACHE else use.parts().get(Part(part), 0)
+
+
+def _risen_rows(apart: Mapping[str, Levels]) -> list[str]:
+    """The rows whose meters stand higher than a few readings ago."""
+    risen = []
+    for device in {split_row(name)[0] for name in apart} - {HOST}:
+        allocated, reserved, driver = (
+            apart[name].latest[-1] - apart[name].latest[0] if (name := row(device, measure)) in apart else 0
+            for measure in (Measure.ALLOCATED, Measure.RESERVED, Measure.DRIVER)
+        )
+        rises = {
+            Part.IN_USE: allocated >= RISE_BYTES,
+            Part.CACHE: reserved - allocated >= LEAST_GROWTH,
+            Part.OUTSIDE: driver - reserved >= LEAST_GROWTH,
+        }
+        risen += [row(device, part) for part, has_risen in rises.items() if has_risen]
+    return risen

@@ -1,0 +1,133 @@
+"""Gives an out-of-memory error its cause, with the figures that show it.
+
+The shortfall is what the failed allocation lacked. Growth that exceeds it is the cause, since the program would have
+got past this point without it. Otherwise the cause is whatever took a large share of the card without being used by
+the program's arrays, if the allocation would have fitted there. If nothing did, the step needs more than there is.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from unleak.device_memory import Measure
+from unleak.findings import Cause, Finding, Kind, OutOfMemory, Severity, WatchedLoop
+from unleak.heap.shape import HOST
+from unleak.series import Answer, Point, estimate
+from unleak.sizes import size
+from unleak.snapshot.device_growth import cure_for_fragments
+from unleak.thresholds.judging import CARD_SHARE, MAJOR_GAIN
+from unleak.thresholds.series import ENOUGH_RISES
+
+_BY_KIND = {Kind.FRAGMENTATION: Cause.FRAGMENTATION, Kind.DRIVER_GROWTH: Cause.OUTSIDE_ALLOCATOR}
+
+
+def with_cause(error: OutOfMemory, findings: Sequence[Finding], loops: Sequence[WatchedLoop]) -> OutOfMemory:
+    """`findings` and `loops` are those of the process that has run out."""
+    shortfall = _shortfall(error)
+    growth = _growth_found(error.device, findings) or _growth_in_levels(error.device, loops)
+    grown = Counter({cause: nbytes for cause, nbytes in growth.items() if nbytes >= max(shortfall, MAJOR_GAIN)})
+    least = max(shortfall, CARD_SHARE * (error.allowed or error.capacity or 0), 1)
+    taken = Counter({cause: nbytes for cause, nbytes in _taken(error).items() if nbytes >= least})
+    cause, nbytes = next(iter(grown.most_common() or taken.most_common()), (Cause.LARGE_STEP, 0))
+    is_found = any(finding.severity is not Severity.NOTE and finding.devices.get(error.device) for finding in findings)
+    why, fix = _words(error, cause, size(nbytes), bool(grown), is_found)
+    pinned_by = error.pinned_by if cause is Cause.FRAGMENTATION else ()
+    explanation = " ".join(filter(None, (why, _figures(error))))
+    return replace(error, cause=cause, explanation=explanation, fix=fix, pinned_by=pinned_by)
+
+
+def _shortfall(error: OutOfMemory) -> int:
+    """Where the room is not known, as on the host, there is taken to be none."""
+    rooms = [error.free] if error.free is not None else []
+    rooms += [error.allowed - (error.reserved or 0)] if _is_capped(error) and error.allowed is not None else []
+    return max((error.requested or 0) - min(rooms, default=0), 0)
+
+
+def _is_capped(error: OutOfMemory) -> bool:
+    """Whether the process's own share of the card is what refused the allocation."""
+    return error.allowed is not None and (error.reserved or 0) + (error.requested or 0) > error.allowed
+
+
+def _growth_found(device: str, findings: Sequence[Finding]) -> Counter[Cause]:
+    grown = Counter[Cause]()
+    for finding in findings:
+        if finding.severity is not Severity.NOTE and finding.history and finding.loop:
+            steps = max(finding.loop.steps - finding.history[0][0], 1)
+            grown[_BY_KIND.get(finding.kind, Cause.LEAK)] += finding.devices.get(device, 0) * steps
+    return +grown
+
+
+def _growth_in_levels(device: str, loops: Sequence[WatchedLoop]) -> Counter[Cause]:
+    """For growth that was too quick for a finding."""
+    grown = Counter[Cause]()
+    for loop in loops:
+        series = {each.measure: dict(each.history) for each in loop.devices if each.device == device}
+        allocated, reserved = series.get(Measure.ALLOCATED, {}), series.get(Measure.RESERVED, {})
+        driver = series.get(Measure.DRIVER, {})
+        outside = {step: driver[step] - reserved[step] for step in driver if step in reserved}
+        in_use = dict(loop.history) if device == HOST else allocated
+        grown |= Counter({Cause.LEAK: _gain(in_use), Cause.OUTSIDE_ALLOCATOR: _gain(outside)})
+    return grown
+
+
+def _gain(levels: dict[int, int]) -> int:
+    """Of a series that grows, or that is too short to tell but has risen at every reading."""
+    points = [Point(*reading) for reading in levels.items()]
+    if (trend := estimate(points)).answer is Answer.GROWS:
+        return int(trend.gain)
+    rises = [after.value - before.value for before, after in itertools.pairwise(points)]
+    return int(min(rises) * len(rises)) if 0 < len(rises) <= ENOUGH_RISES and min(rises) > 0 else 0
+
+
+def _taken(error: OutOfMemory) -> dict[Cause, int]:
+    """What was on the card and of no use to the program's arrays."""
+    if error.reserved is None or error.allocated is None:
+        return {}
+    taken = {Cause.FRAGMENTATION: error.reserved - error.allocated}
+    if error.capacity is not None and error.free is not None and not _is_capped(error):
+        in_use = error.capacity - error.free
+        own = in_use if error.driver is None else error.driver
+        taken |= {Cause.OUTSIDE_ALLOCATOR: own - error.reserved, Cause.OTHER_PROCESS: in_use - own}
+    return taken
+
+
+def _words(error: OutOfMemory, cause: Cause, amount: str, has_grown: bool, is_found: bool) -> tuple[str, str]:
+    if cause is Cause.LEAK:
+        fix = (
+            "See the finding."
+            if is_found
+            else "See what held the most memory. With smaller steps, unleak will name the line."
+        )
+        return f"The cause is a leak: the loop had added {amount}, without which it would have fitted.", fix
+    if cause is Cause.FRAGMENTATION:
+        pieces = size((error.reserved or 0) - (error.allocated or 0)) if error.reserved else amount
+        why = f"The cause is fragmentation: {pieces} was free, but only in pieces between blocks in use."
+        return why, cure_for_fragments(error.pinned_by[0].name if error.pinned_by else "")
+    if cause is Cause.OUTSIDE_ALLOCATOR:
+        whose = "other libraries" if error.driver is not None else "other libraries or processes"
+        verb = "had gained" if has_grown else "had"
+        why = f"The cause is memory outside the framework's allocator: {whose} {verb} {amount}."
+        fix = "Find what else allocates on the GPU, such as CuPy, NCCL or a second framework, and limit it."
+        return why, "See the finding." if has_grown and is_found else fix
+    if cause is Cause.OTHER_PROCESS:
+        why = f"The cause is another process: others had {amount} of the card."
+        return why, "`nvidia-smi` lists them. Stop them, or choose a free card with `CUDA_VISIBLE_DEVICES`."
+    why = "The cause is a step that is too large: nothing had grown or was wasted that would have made room."
+    return why, "Use a smaller batch. `unleak peak` shows what a step needs, and what could be freed earlier."
+
+
+def _figures(error: OutOfMemory) -> str:
+    def sizes(*parts: tuple[int | None, str]) -> str:
+        return ", ".join(text.format(size(nbytes)) for nbytes, text in parts if nbytes is not None)
+
+    sentences = (
+        sizes((error.requested, "The program asked for {}")),
+        sizes((error.capacity, "The card has {}"), (error.free, "with {} free"), (error.allowed, "and allows it {}")),
+        sizes(
+            (error.allocated, "{} was allocated"),
+            (error.reserved, "{} reserved"),
+            (error.driver, "{} counted by the driver"),
+        ),
+    )
+    return " ".join(f"{sentence}." for sentence in sentences if sentence)
