@@ -3,12 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 DEMO := $(VENV)-demo
+CUDA := $(VENV)-cuda
 # The tests that start few programs or none.
 QUICK := $(addprefix tests/judge/test_,replay.py shapes.py children.py coverage.py merging.py) tests/heap tests/journal tests/report \
 	tests/test_layout.py tests/test_series.py $(addprefix tests/agent/test_,hooks.py pacer.py windows.py) tests/snapshot/test_blame.py \
 	tests/supervisor/test_backlog.py tests/native/test_analysis.py tests/native/test_replays.py tests/bridge/test_types.py tests/fix/test_rewriting.py tests/test_docs.py
 
-.PHONY: demo test test-quick test-newest test-gpu test-old lint benchmark
+.PHONY: demo test test-quick test-newest test-cuda test-gpu test-old lint benchmark
 
 # The example leaks, so status 3 is the right answer.
 demo: $(DEMO)/.ready
@@ -23,6 +24,11 @@ test-quick: $(READY)
 test-newest:
 	tests/versions.sh newest-python $(VENV)-newest
 	tests/versions.sh free-threaded $(VENV)-free-threaded
+
+# The GPU checks, on PyTorch's CUDA build and the stand-in for the driver. See docs/gpu.md.
+test-cuda: $(CUDA)/.ready
+	$(CUDA)/bin/python -m unleak.stand_in $(CUDA)/bin/pytest -n auto --dist worksteal tests/gpu tests/api/test_exhaustion.py \
+		--ignore tests/gpu/test_standalone.py -k "not cpu" $(ARGS)
 
 # It installs nothing, so $(PYTHON) must have the frameworks. See docs/gpu.md.
 test-gpu:
@@ -47,6 +53,12 @@ benchmark: $(READY)
 $(READY): requirements-dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
+	touch $@
+
+# It takes 5 GB. Most of that is never imported, so it is not compiled.
+$(CUDA)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(CUDA)
+	$(CUDA)/bin/pip install -q --no-compile torch==2.14.1 numpy pytest pytest-timeout pytest-xdist -e '.[fix]'
 	touch $@
 
 # PyTorch warns if NumPy is missing.

@@ -21,6 +21,7 @@ SOURCE = PROGRAMS.parents[2] / "src"
 
 # After this long a program counts as hung. The ordinary suite shares its cores with other tests.
 PATIENCE = {"cuda": 60, "cpu": 200}
+IS_STAND_IN = "STAND_IN_LOG" in os.environ  # as under `python -m unleak.stand_in`
 deadline = math.inf  # of the whole suite, on the monotonic clock. `make test-gpu` sets it
 
 # Each check chooses its own allocator, and NCCL's log would put process ids into stdout.
@@ -72,13 +73,34 @@ def has_gpu():
     return not _error_of(_HAS_GPU)
 
 
+@pytest.fixture(params=["cuda"])
+def bench(request, tmp_path):
+    if request.param == "cuda" and not has_gpu():
+        pytest.skip("no GPU")
+    with contextlib.closing(Bench(request.param, tmp_path)) as bench:
+        yield bench
+    assert [call for run in bench.runs for call in run.driver_calls if "FORKED" in call] == []
+
+
+# For the checks that the stand-in cannot make in full: those of other frameworks, and of computed values.
+on_cpu_too = pytest.mark.parametrize("bench", ["cpu", "cuda"], indirect=True)
+
+
+def needs_stand_in():
+    if not IS_STAND_IN:
+        pytest.skip("only the stand-in can show this")
+
+
 class Run:
     """A process in a group of its own, so that its workers and snapshots can be ended with it."""
 
     def __init__(self, arguments, folder, variables, popen):
         folder.mkdir()
-        self._folder = folder
+        self.folder = folder
         self.name = folder.name
+        with open(folder / "calls", "wb") as log:
+            log.truncate(1 << 24)
+        variables = variables | {"STAND_IN_LOG": log.name}
         with open(folder / "stdout", "w") as stdout, open(folder / "stderr", "w") as stderr:
             self.process = popen(
                 [sys.executable, *arguments],
@@ -98,15 +120,22 @@ class Run:
 
     @property
     def stdout(self):
-        return (self._folder / "stdout").read_text(errors="replace")
+        return (self.folder / "stdout").read_text(errors="replace")
 
     @property
     def stderr(self):
-        return (self._folder / "stderr").read_text(errors="replace")
+        return (self.folder / "stderr").read_text(errors="replace")
 
     @property
     def report(self):
-        return json.loads((self._folder / "report.json").read_text())
+        return json.loads((self.folder / "report.json").read_text())
+
+    @property
+    def driver_calls(self):
+        """The stand-in's log, without its length at the start and the pid on each line."""
+        with open(self.folder / "calls", "rb") as log:
+            text = log.read(int.from_bytes(log.read(8), "little")).rstrip(b"\0").decode()
+        return [line.removeprefix("cuda-stand-in: ").partition(" (")[0] for line in text.splitlines()]
 
     def end(self):
         if self.status is None:
@@ -131,10 +160,12 @@ class Bench:
         self.variables = {}
         self.popen = subprocess.Popen
         self._folder = folder
-        self._runs = []
+        self.runs = []
 
     def needs(self, *frameworks):
         for name in frameworks:
+            if self.on_gpu and IS_STAND_IN and name != "torch":
+                pytest.skip(f"no GPU, and {name} does not run on the stand-in")
             if importlib.util.find_spec(name) is None:
                 pytest.skip(f"{name} is not installed")
             if self.on_gpu and (error := _error_of(_USES_GPU[name])):
@@ -142,12 +173,12 @@ class Bench:
             if name == "drjit" and not self.on_gpu:
                 packages.require("libllvm19", "libatomic1")
 
-    def start(self, name, program, *arguments, watched, subcommand="run"):
+    def start(self, name, program, *arguments, watched, subcommand="run", options=()):
         _seconds_for(self.device)
-        launcher = ["-m", "unleak", subcommand, "--json", "report.json"] if watched else []
+        launcher = ["-m", "unleak", subcommand, "--json", "report.json", *options] if watched else []
         command = [*launcher, str(PROGRAMS / program), self.device, *map(str, arguments)]
-        self._runs.append(Run(command, self._folder / name, self.variables, self.popen))
-        return self._runs[-1]
+        self.runs.append(Run(command, self._folder / name, self.variables, self.popen))
+        return self.runs[-1]
 
     def wait(self, *runs, meanwhile=lambda: None):
         seconds = _seconds_for(self.device)
@@ -161,6 +192,6 @@ class Bench:
 
     def close(self):
         """pytest shows what this prints if the test has failed."""
-        for run in self._runs:
+        for run in self.runs:
             run.end()
             print(f"--- {run.name}: status {run.status}\n{run.stderr[-6000:]}")

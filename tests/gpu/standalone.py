@@ -1,6 +1,6 @@
 """`make test-gpu`: the checks on CUDA, without the project's pytest settings, its conftest.py or any plugin.
 
-Arguments go to pytest, except `--cpu`, which rehearses the same on the CPU.
+Arguments go to pytest, except `--cpu`, which runs those checks that can also be made on the CPU.
 """
 
 import importlib.util
@@ -11,7 +11,8 @@ from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent
 NEEDED = ("pytest", "jinja2", "psutil", "rich")  # all but the first are unleak's own dependencies
-SECONDS = 450  # leaves half a minute of the eight to end what is running
+CHECKS = ("test_checks.py", "test_account.py", "test_causes.py")
+SECONDS = 570  # leaves half a minute of the ten to end what is running
 
 
 class OneDevice:
@@ -41,19 +42,22 @@ def main(arguments):
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
     import pytest
+
+    pytest.register_assert_rewrite("gpu.expected")
     from gpu import harness
 
     harness.deadline = started + SECONDS
     plugin = OneDevice("cpu" if "--cpu" in arguments else "cuda")
     if plugin.device == "cuda" and not harness.has_gpu():
-        return "NOT RUN: no GPU, so nothing was checked. `make test-gpu ARGS=--cpu` runs the same programs on the CPU."
+        return "NOT RUN: no GPU, so nothing was checked. `make test-cuda` runs the checks on a stand-in for CUDA."
 
     apart = ["-c", os.devnull, "--rootdir", str(FOLDER), "--noconftest", "-p", "no:cacheprovider"]
     shown = ["-v", "-rfEs", "--tb=short", "--durations=5"]
     chosen = [argument for argument in arguments if argument != "--cpu"]
-    status = pytest.main([*apart, *shown, str(FOLDER / "test_checks.py"), *chosen], plugins=[plugin])
+    status = pytest.main([*apart, *shown, *(str(FOLDER / name) for name in CHECKS), *chosen], plugins=[plugin, harness])
     counts = ", ".join(f"{count} {outcome}" for outcome, count in plugin.counts.items())
-    print(f"On the GPU: {counts}." if plugin.device == "cuda" else f"On the CPU: {counts}. No GPU was checked.")
+    place = "CPU" if plugin.device == "cpu" else "stand-in" if harness.IS_STAND_IN else "GPU"
+    print(f"On the {place}: {counts}." + " No GPU was checked." * (place != "GPU"))
     return status or (0 if plugin.counts["passed"] else "NOT RUN: every check was skipped.")
 
 

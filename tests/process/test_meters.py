@@ -1,4 +1,4 @@
-"""Memory that glibc's malloc does not count: other allocators, shared mappings and devices."""
+"""Memory that glibc's malloc does not count: other allocators and shared mappings."""
 
 import pytest
 from conftest import TORCH
@@ -16,11 +16,6 @@ NATIVE = """
         ctypes.memset(block, 1, {size})
         sum(range(20_000))
         {last}
-"""
-KEPT = """
-    losses = []
-    for step in range(30):
-        losses.append(model(batch()).sum())
 """
 
 
@@ -102,40 +97,3 @@ def test_batches_from_workers_are_proved(workspace):
     finding = workspace.diagnose(source.format("")).finding
     assert finding["kind"] == "pinned-base" and finding["proved_bytes"] >= 0.8 * 64 * 4096 * finding["proved_step"]
     assert workspace.diagnose(source.format("[:8].clone()")).verdict == "clean"
-
-
-# What unleak reads of CUDA, imitated. tests/gpu has the same checks for a real device.
-COUNTERS = """
-exec('''  # as PyTorch's own code, since a copy runs none of the program's
-import types
-used, pool = 10**6, None
-def memory_stats_as_nested_dict(index):
-    {}
-    return {{"allocated_bytes": {{"all": {{"current": used, "peak": used}}}}}}
-is_initialized, device_count, get_allocator_backend = lambda: True, lambda: 1, lambda: "cudaMallocAsync"
-get_device_properties = lambda index: types.SimpleNamespace(total_memory=10**9)
-''', vars(torch.cuda))
-"""
-
-
-def test_growth_that_only_a_devices_counter_shows(workspace):
-    source = "for step in range(30):\n    model(batch())\n    torch.cuda.used += {}\n"
-    prelude = TORCH + COUNTERS.format("pass")
-    outcome = workspace.run(workspace.write(source.format(500_000), prelude=prelude))
-    assert outcome.finding["devices"] == {"cpu": 0, "cuda:0": 500_000}, outcome.stderr
-    assert (outcome.report["runs_out_on"], outcome.finding["proof"]) == ("cuda:0", "")
-    assert workspace.diagnose(source.format(0), prelude=prelude).verdict == "clean"
-
-
-@pytest.mark.parametrize(
-    ("reading", "after", "reason"),
-    [
-        ("raise RuntimeError('the allocator has no statistics.')", "", "(the allocator has no statistics)"),
-        ("import os; pool is None or os._exit(9)", "torch.cuda.pool = object.__new__(torch.cuda.MemPool)", "MemPool"),
-    ],
-)
-def test_counters_that_cannot_be_read_leave_the_rest_working(workspace, reading, after, reason):
-    prelude = f"{TORCH}{COUNTERS.format(reading)}{after}\n"
-    outcome = workspace.run(workspace.write(KEPT, prelude=prelude))
-    assert (outcome.status, outcome.finding["kind"]) == (3, "kept-graph"), outcome.stderr
-    assert [reason in limit for limit in outcome.report["limits"]] == [True], outcome.stderr

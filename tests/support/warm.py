@@ -38,7 +38,7 @@ _CHANGES_IMPORTS = re.compile(r"environ|meta_path|sys\.modules(?!\[\S+\] = None)
 _FORBIDS_IMPORT = re.compile(r"sys\.modules\[.(\w+).\] = None")
 # These are read only after the imports, so they may differ from the server's.
 _LATE_VARIABLES = re.compile(
-    r"PYTEST_|UNLEAK_|TEST_|SLURM_|(PYTHONPATH|PATH|COLUMNS|GITHUB_ACTIONS|GLOO_SOCKET_IFNAME)$"
+    r"PYTEST_|UNLEAK_|TEST_|SLURM_|STAND_IN_|(PYTHONPATH|PATH|COLUMNS|GITHUB_ACTIONS|GLOO_SOCKET_IFNAME)$"
 )
 _OPTIONS = {"stdin", "stdout", "stderr", "start_new_session", "text"}
 _SET_SUBREAPER = 36  # for `prctl`

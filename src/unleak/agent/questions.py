@@ -75,7 +75,7 @@ def at_exhaustion(
 
     def question(snapshot: Snapshot) -> tuple[tuple[Holder, ...], OutOfMemory]:
         blamer = Blamer(snapshot.heap, journal, Origins())
-        pinned_by = tuple(each.holder for each in pinning(snapshot.heap, blamer, figures.device))
+        pinned_by = tuple(pinning(snapshot.heap, blamer, figures.device))
         return largest_holders(snapshot, _HOLDERS_AT_EXHAUSTION), replace(figures, pinned_by=pinned_by)
 
     return ask(question, subjects, with_garbage=True)

@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType, MethodType
 from typing import Generic, TypeVar, cast
@@ -90,8 +91,9 @@ class _LatestLoop:
             error = vars(sys).get("last_value")
             if error is not None and (figures := questions.out_of_memory(error)):
                 holders, figures = questions.at_exhaustion(error, figures, self.journal)
-                cause = with_cause(figures, self.report.findings, self.report.watched)
-                terminal.print_exhaustion(Report(largest_holders=holders, out_of_memory=cause), sys.stderr)
+                report = with_cause(replace(self.report, largest_holders=holders), figures)
+                new = tuple(finding for finding in report.findings if finding not in self.report.findings)
+                terminal.print_exhaustion(replace(report, findings=new), sys.stderr)
 
 
 _latest = _LatestLoop()

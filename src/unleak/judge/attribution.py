@@ -65,7 +65,8 @@ def _is_devices_overhead(nest: NestRecord, growth: Growth, others: list[Growth])
     if growth.part == Part.IN_USE:
         graphs = [other for other in others if Trait.GRAPH in nest.drafts[other.key].finding.kind.traits]
         return gain < MOST * _gain_on(growth.device, graphs)
-    return growth.part != Part.OUTSIDE and gain < _gain_on(growth.device, held)
+    rest, use = _gain_on(growth.device, held), nest.moment.on_devices[growth.device]
+    return growth.part != Part.OUTSIDE and rest > 0 and gain < max(rest, thresholds.CARD_SHARE * use.capacity)
 
 
 def _gain_on(device: str, growths: list[Growth]) -> float:

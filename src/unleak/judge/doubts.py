@@ -68,8 +68,8 @@ def about_unwatched_time(report: Report, coverage: Coverage, assessment: Assessm
         return Report(limits=report.limits), doubt + _NAME_THE_LOOP
     if report.verdict is not Verdict.CLEAN:
         return report, ""
-    if report.out_of_memory and report.out_of_memory.cause in (Cause.LEAK, Cause.FRAGMENTATION):
-        return report, "Memory ran out, although the snapshots showed no steady growth."
+    if report.out_of_memory and report.out_of_memory.cause is Cause.LEAK:
+        return report, "Memory grew until it ran out, but the snapshots do not show what holds it."
     if coverage.has_stopped_watching:
         return report, "Nothing had grown when unleak stopped watching, but the rest of the run was not seen."
     has_grown = any(loop.fastest_rate >= LEAST_DATA_RATE for loop in report.watched)

@@ -11,19 +11,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from unleak.device_memory import Measure
-from unleak.findings import Cause, Finding, Kind, OutOfMemory, Severity, WatchedLoop
+from unleak.findings import Cause, Finding, Kind, OutOfMemory, Report, Severity, WatchedLoop
 from unleak.heap.shape import HOST
+from unleak.judge.fingerprints import with_fingerprint
 from unleak.series import Answer, Point, estimate
 from unleak.sizes import size
-from unleak.snapshot.device_growth import cure_for_fragments
+from unleak.snapshot.device_growth import fragmentation
 from unleak.thresholds.judging import CARD_SHARE, MAJOR_GAIN
 from unleak.thresholds.series import ENOUGH_RISES
 
 _BY_KIND = {Kind.FRAGMENTATION: Cause.FRAGMENTATION, Kind.DRIVER_GROWTH: Cause.OUTSIDE_ALLOCATOR}
 
 
-def with_cause(error: OutOfMemory, findings: Sequence[Finding], loops: Sequence[WatchedLoop]) -> OutOfMemory:
-    """`findings` and `loops` are those of the process that has run out."""
+def with_cause(report: Report, error: OutOfMemory) -> Report:
+    """`report` is that of the process which has run out. Fragmentation is a finding even if it did not grow."""
+    error = explained(error, report.findings, report.watched)
+    findings = report.findings
+    if error.cause is Cause.FRAGMENTATION:
+        grown = [finding for finding in findings if finding.kind is Kind.FRAGMENTATION]
+        found = grown[0] if grown else with_fingerprint(fragmentation(error.device, error.pinned_by), ())
+        findings = (replace(found, severity=Severity.LEAK), *(finding for finding in findings if finding not in grown))
+    return replace(report, findings=findings, out_of_memory=error, steps_left=None, seconds_left=None)
+
+
+def explained(error: OutOfMemory, findings: Sequence[Finding], loops: Sequence[WatchedLoop]) -> OutOfMemory:
     shortfall = _shortfall(error)
     growth = _growth_found(error.device, findings) or _growth_in_levels(error.device, loops)
     grown = Counter({cause: nbytes for cause, nbytes in growth.items() if nbytes >= max(shortfall, MAJOR_GAIN)})
@@ -93,23 +104,20 @@ def _taken(error: OutOfMemory) -> dict[Cause, int]:
 
 
 def _words(error: OutOfMemory, cause: Cause, amount: str, has_grown: bool, is_found: bool) -> tuple[str, str]:
+    """Why memory ran out, and what to do. The second is empty where a finding says that."""
     if cause is Cause.LEAK:
-        fix = (
-            "See the finding."
-            if is_found
-            else "See what held the most memory. With smaller steps, unleak will name the line."
-        )
-        return f"The cause is a leak: the loop had added {amount}, without which it would have fitted.", fix
+        why = f"The cause is a leak: the loop had added {amount}, without which it would have fitted."
+        return why, "" if is_found else "Run it with a smaller batch, so that it lasts for unleak to name the line."
     if cause is Cause.FRAGMENTATION:
-        pieces = size((error.reserved or 0) - (error.allocated or 0)) if error.reserved else amount
+        pieces = size(error.reserved - error.allocated) if error.reserved and error.allocated else amount
         why = f"The cause is fragmentation: {pieces} was free, but only in pieces between blocks in use."
-        return why, cure_for_fragments(error.pinned_by[0].name if error.pinned_by else "")
+        return why, fragmentation(error.device, ()).fix
     if cause is Cause.OUTSIDE_ALLOCATOR:
         whose = "other libraries" if error.driver is not None else "other libraries or processes"
         verb = "had gained" if has_grown else "had"
         why = f"The cause is memory outside the framework's allocator: {whose} {verb} {amount}."
         fix = "Find what else allocates on the GPU, such as CuPy, NCCL or a second framework, and limit it."
-        return why, "See the finding." if has_grown and is_found else fix
+        return why, "" if has_grown and is_found else fix
     if cause is Cause.OTHER_PROCESS:
         why = f"The cause is another process: others had {amount} of the card."
         return why, "`nvidia-smi` lists them. Stop them, or choose a free card with `CUDA_VISIBLE_DEVICES`."
@@ -123,7 +131,11 @@ def _figures(error: OutOfMemory) -> str:
 
     sentences = (
         sizes((error.requested, "The program asked for {}")),
-        sizes((error.capacity, "The card has {}"), (error.free, "with {} free"), (error.allowed, "and allows it {}")),
+        sizes(
+            (error.capacity, "The card has {}"),
+            (error.free, "with {} free"),
+            (error.allowed, "and the program may use {}"),
+        ),
         sizes(
             (error.allocated, "{} was allocated"),
             (error.reserved, "{} reserved"),

@@ -7,10 +7,12 @@ from dataclasses import replace
 
 from unleak.findings import Finding, Kind, Severity
 
+_BY_METER = (Kind.NATIVE_GROWTH, Kind.DRIVER_GROWTH, Kind.ALLOCATOR_CACHE)
+
 
 def with_fingerprint(finding: Finding, accepted: Collection[str]) -> Finding:
     # A line that was found only from changes in allocated memory is not found in every run.
-    is_by_meter = finding.kind is Kind.NATIVE_GROWTH and not (finding.chain or finding.known_leak)
+    is_by_meter = finding.kind in _BY_METER and not (finding.chain or finding.known_leak)
     if finding.blame and not is_by_meter:
         parts = [os.path.basename(finding.blame.file), "".join(finding.blame.source.split())]
     else:

@@ -63,8 +63,8 @@ class ProcessJudge:
             report, doubt = about_snapshots(report, self.assessment)
         else:
             report, doubt = without_snapshots(coverage, self.assessment)
-        report = conclude(self._with_cause(report), [doubt])
-        report, doubt = about_unwatched_time(report, coverage, self.assessment)
+        report = conclude(with_cause(report, status.out_of_memory) if status.out_of_memory else report, [doubt])
+        error, (report, doubt) = report.out_of_memory, about_unwatched_time(report, coverage, self.assessment)
         report = conclude(report, [doubt or report.reason])
         if status.collected and status.collected.cycles:  # --collect keeps freeing the memory, so it will not run out
             report = replace(report, steps_left=None, seconds_left=None)
@@ -75,14 +75,10 @@ class ProcessJudge:
             limits=(*report.limits, *coverage.limits(lacks_proof)),
             collected=status.collected,
             largest_holders=status.largest_holders,
-            out_of_memory=self._with_cause(report).out_of_memory,
+            out_of_memory=error,
             flat_seconds=status.flat_seconds,
         )
         return merging.of_process(report, self._described(report))
-
-    def _with_cause(self, report: Report) -> Report:
-        error = self.coverage.status.out_of_memory
-        return replace(report, out_of_memory=error and with_cause(error, report.findings, report.watched))
 
     def _described(self, report: Report) -> Process:
         coverage = self.coverage

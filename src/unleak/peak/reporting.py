@@ -7,7 +7,7 @@ from unleak.device_memory import Measure
 from unleak.findings import DeviceLevels, Location, Loop, WatchedLoop
 from unleak.heap.shape import HOST
 from unleak.journal import source
-from unleak.judge.exhaustion import with_cause
+from unleak.judge.exhaustion import explained
 from unleak.peak.parts import DevicePeak
 from unleak.peak.results import PeakReport
 from unleak.peak.savings import Savings
@@ -52,7 +52,7 @@ def report(recordings: Sequence[PeakRecording], problems: Sequence[str], has_fai
         tuple(findings),
         saving,
         failure=recording.failure,
-        out_of_memory=recording.out_of_memory and with_cause(recording.out_of_memory, (), _levels(main)),
+        out_of_memory=recording.out_of_memory and explained(recording.out_of_memory, (), _levels(main)),
         measured="" if recording.failure else _measured(main.timeline),
         processes=dict(sorted(processes.items())) if len(processes) > 1 else {},
         limits=(*_remarks(main), *recording.limits, *problems),

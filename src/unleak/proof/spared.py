@@ -12,7 +12,7 @@ from pathlib import Path
 from unleak import frameworks
 from unleak.frameworks.cuda_driver import DRIVER_LIBRARY
 from unleak.heap import passive
-from unleak.heap.interpreter import libc_function
+from unleak.heap.interpreter import libc_function, retain
 from unleak.protocol import Trial
 
 _DRIVER_NAME = os.fsencode(DRIVER_LIBRARY.removesuffix("1"))  # the file has the driver's whole version
@@ -25,6 +25,7 @@ class Spared:
         readers = {reader.module: reader for reader in frameworks.loaded()}
         self._objects = list(map(passive.at, trial.spared))
         self._buffers = [(readers[module].hold_buffer(handle), nbytes) for module, handle, nbytes in trial.counted]
+        retain(id(self))  # also after the trial, which has yet to answer
 
     def referenced_bytes(self) -> int:
         return sum(nbytes for is_referenced, nbytes in self._buffers if is_referenced())

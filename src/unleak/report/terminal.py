@@ -44,9 +44,11 @@ def print_reports(reports: Mapping[str, Report], stream: TextIO) -> None:
 
 
 def print_exhaustion(report: Report, stream: TextIO) -> None:
-    """Only why memory ran out, and what held it."""
-    sections = [*_exhaustion(report), *(_holder_list(*found) for found in words.holder_lists(report))]
-    stream.write(lines(console_on(stream), Group(*(Padding(section, (1, 0, 0, 0)) for section in sections))))
+    """Without the verdict, which has been printed before."""
+    console = console_on(stream)
+    sections = [*_exhaustion(report), *(diagnosis(finding, console.options.ascii_only) for finding in report.findings)]
+    sections += [_holder_list(*found) for found in words.holder_lists(report)]
+    stream.write(lines(console, Group(*(Padding(section, (1, 0, 0, 0)) for section in sections))))
     stream.flush()
 
 
@@ -102,15 +104,16 @@ def whole_report(report: Report, ascii_only: bool) -> RenderableType:
     findings = [_finding(finding, report, ascii_only) for finding in report.findings]
     if rows := words.evidence(report):
         findings.insert(0, _evidence(rows))
-    findings += [*_exhaustion(report), *(_holder_list(*found) for found in words.holder_lists(report))]
-    return layout(headline, findings, words.remarks(report))
+    findings += [_holder_list(*found) for found in words.holder_lists(report)]
+    return layout(headline, [*_exhaustion(report), *findings], words.remarks(report))
 
 
 def _exhaustion(report: Report) -> list[RenderableType]:
     if (error := report.out_of_memory) is None:
         return []
     cause = Paragraph(plain(words.ran_out(error), "bold red") + prose(f" {error.explanation}"))
-    return [Group(cause, Paragraph(Text("Fix: ", "bold green") + prose(error.fix)))]
+    fix = words.against_exhaustion(report)
+    return [Group(cause, Paragraph(Text("Fix: ", "bold green") + prose(fix))) if fix else cause]
 
 
 def _evidence(rows: list[list[str]]) -> Table:

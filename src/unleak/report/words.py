@@ -4,7 +4,6 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
 from unleak.findings import (
     DeviceLevels,
@@ -25,7 +24,6 @@ from unleak.sizes import size
 from unleak.thresholds.judging import LEAST_DATA_RATE
 
 _AT_EXHAUSTION = "What held the most memory when it ran out:"
-_PINNING = "The free memory that long-lived blocks kept from being used, by their holder:"
 _HOLDERS_NOW = "What holds the most memory now:"
 
 
@@ -101,6 +99,12 @@ def memory(device: str) -> str:
 
 def ran_out(error: OutOfMemory) -> str:
     return f"Memory ran out on {memory(error.device)}."
+
+
+def against_exhaustion(report: Report) -> str:
+    """The cure for running out of memory, unless a finding has the same."""
+    fix = report.out_of_memory.fix if report.out_of_memory else ""
+    return "" if any(finding.fix == fix for finding in report.findings) else fix
 
 
 def per_step(loop: Loop | None) -> str:
@@ -182,7 +186,11 @@ def headline(report: Report) -> str:
         where = f" ({place(report.loop.location)})"
     if report.verdict is Verdict.CLEAN:
         return _clean_headline(report, where)
-    text = f", {by_memory(report.rates_by_device, report.bytes_per_step, f' {per_step(report.loop)}')}{where}."
+    if not report.bytes_per_step and report.out_of_memory:
+        return f", by {report.out_of_memory.cause}{where}."
+    rates = by_memory(report.rates_by_device, report.bytes_per_step, f" {per_step(report.loop)}")
+    is_beside_gpu = report.runs_out_on != "cpu" and report.rates_by_device.keys() == {"cpu"}
+    text = f", {rates}{' on the host' * is_beside_gpu}{where}."
     if report.steps_left is not None:
         which = "memory" if report.runs_out_on == "cpu" else f"the memory of {report.runs_out_on}"
         time = "" if report.seconds_left is None else f" ({duration(report.seconds_left)})"
@@ -261,11 +269,7 @@ def held(finding: Finding) -> str:
 
 def holder_lists(report: Report) -> list[tuple[str, Sequence[Holder]]]:
     """The report's lists of what holds the most memory, each with its heading."""
-    pinning = [
-        replace(holder, hint=f"Stored at {place(holder.blame)}." if holder.blame else "")
-        for holder in (report.out_of_memory.pinned_by if report.out_of_memory else ())
-    ]
-    lists = (_PINNING, pinning), (_AT_EXHAUSTION, report.largest_holders), (_HOLDERS_NOW, report.holders_now)
+    lists = (_AT_EXHAUSTION, report.largest_holders), (_HOLDERS_NOW, report.holders_now)
     return [(heading, holders) for heading, holders in lists if holders]
 
 
@@ -281,7 +285,7 @@ def contents(holder: Holder) -> str:
     if len(holder.chain) > 1 and not holder.cycle:
         text += f". Largest part: {last.via} {last.object}" if last.bytes else f". It keeps {last.object}"
     if set(holder.devices) - {"cpu"}:
-        text += ". " + ", ".join(f"{size(nbytes)} on {device}" for device, nbytes in holder.devices.items())
+        text += ". " + ", ".join(f"{size(nbytes)} on {memory(device)}" for device, nbytes in holder.devices.items())
     return f"{text}. {holder.hint}".rstrip()
 
 

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from unleak import frameworks
 from unleak.device_memory import Segment
@@ -14,19 +13,16 @@ from unleak.snapshot.blame import Blamer
 from unleak.snapshot.chains import Chains
 from unleak.thresholds.growth import MOST
 from unleak.thresholds.proof import OTHER_HOLDER_SHARE
+from unleak.thresholds.series import ENOUGH_RISES
 
 _MOST_HOLDERS = 3
 
 
-class Pinning(NamedTuple):
-    """The blocks at one reference path that keep free memory from going back to the driver."""
+def pinning(heap: Heap, blamer: Blamer, device: str) -> list[Holder]:
+    """What holds the blocks that keep free memory from going back to the driver. Each has that memory as its bytes.
 
-    holder: Holder  # its bytes are those free ones
-    blocks: int
-
-
-def pinning(heap: Heap, blamer: Blamer, device: str) -> list[Pinning]:
-    """Largest first. A segment's free bytes are shared out equally, since any one of its blocks would keep it."""
+    A segment's free bytes are shared out equally, since any one of its blocks would keep it.
+    """
     segments = [segment for segment in frameworks.segments(device) if segment.free and segment.blocks]
     shares = {address: each.free / len(each.blocks) for each in segments for address in each.blocks}
     by_site: dict[Site, dict[int, object]] = defaultdict(dict)
@@ -36,7 +32,7 @@ def pinning(heap: Heap, blamer: Blamer, device: str) -> list[Pinning]:
     free = Counter({site: round(sum(map(shares.__getitem__, blocks))) for site, blocks in by_site.items()})
     least = OTHER_HOLDER_SHARE * sum(shares.values())
     return [
-        Pinning(_holder(heap, blamer, list(by_site[site].values())[-1], {device: nbytes}), len(by_site[site]))
+        _holder(heap, blamer, list(by_site[site].values())[-1], {device: nbytes})
         for site, nbytes in free.most_common(_MOST_HOLDERS)
         if nbytes >= least
     ]
@@ -49,13 +45,13 @@ def _holder(heap: Heap, blamer: Blamer, newest: object, devices: dict[str, int])
     return Holder(chains.expression(sample.route), tuple(links), devices=devices, blame=blame and blame.location)
 
 
-def streams_with_unheld_blocks(heap: Heap, device: str, gain: float) -> int:
-    """On how many streams there are blocks that no array has, if most of `gain` is spread over them like that."""
+def has_workspace_for_each_stream(heap: Heap, device: str, gain: float) -> bool:
+    """Whether most of `gain` is in blocks that no array has, and that are spread over many streams."""
     held, unheld = {address for _, _, address in _buffers(heap, device)}, Counter[int]()
     for segment in frameworks.segments(device):
         unheld[segment.stream] += sum(size for at, size in segment.blocks.items() if at not in held)
     beyond_largest = sorted((+unheld).values())[:-1]
-    return len(beyond_largest) + 1 if sum(beyond_largest) >= MOST * gain else 0
+    return len(beyond_largest) >= ENOUGH_RISES and sum(beyond_largest) >= MOST * gain
 
 
 def is_mostly_private(segments: Sequence[Segment]) -> bool:

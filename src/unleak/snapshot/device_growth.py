@@ -1,14 +1,15 @@
 """Explains growth in a row of a GPU's account: memory that is in no array that the walk has found."""
 
+from collections.abc import Sequence
+
 from unleak import frameworks
 from unleak.device_memory import DeviceUse, Part
-from unleak.findings import Advice, Finding, Kind, Location, Severity
+from unleak.findings import Advice, Finding, Holder, Kind, Location, Severity
 from unleak.heap.walk import Heap
 from unleak.journal.lines import Line
 from unleak.protocol import Growth
 from unleak.snapshot import device_blocks
 from unleak.snapshot.blame import Blamer
-from unleak.thresholds.series import ENOUGH_RISES
 
 _STREAM_CLASS = "Stream"
 _WHOLE_CARD = " The driver gives only the whole card's figure here, so make sure that no other process is growing."
@@ -18,22 +19,14 @@ def explain_row(heap: Heap, blamer: Blamer, growth: Growth, use: DeviceUse, line
     """`line` is where the row's meter rises and stays up, if there is such a line. The judge adds the figures."""
     device, place = growth.device, line.location if line else None
     if growth.part == Part.FRAGMENTS:
-        return _fragments(heap, blamer, device)
+        return fragmentation(device, device_blocks.pinning(heap, blamer, device))
     if growth.part == Part.CACHE:
         return _cache(device, place)
     if growth.part == Part.OUTSIDE:
         return _outside(device, use, place)
-    if (streams := device_blocks.streams_with_unheld_blocks(heap, device, growth.trend.gain)) >= ENOUGH_RISES:
-        return _streams(blamer, device, streams, place)
+    if device_blocks.has_workspace_for_each_stream(heap, device, growth.trend.gain):
+        return _streams(blamer, device, place)
     return _unheld(device, place)
-
-
-def cure_for_fragments(holder: str) -> str:
-    blocks = f"what `{holder}` keeps" if holder else "the long-lived arrays"
-    return (
-        f"{frameworks.AGAINST_FRAGMENTS} Or pad the inputs to a few fixed shapes. Or allocate {blocks} once, before "
-        "the loop, and copy into it."
-    )
 
 
 def _subject(place: Location | None) -> str:
@@ -50,13 +43,13 @@ def _unheld(device: str, place: Location | None) -> Finding:
     return Finding.of(Kind.NATIVE_GROWTH, words, place)
 
 
-def _streams(blamer: Blamer, device: str, streams: int, place: Location | None) -> Finding:
+def _streams(blamer: Blamer, device: str, place: Location | None) -> Finding:
     maker = blamer.for_function(_STREAM_CLASS)
     blame = maker.location if maker else place
     where = f", which `{place.source}` allocates" if place and place != blame else ""
     words = Advice(
         f"{_subject(blame)}uses a new stream at every step. The framework keeps a workspace on {device} for each "
-        f"stream{where}. That ends only once it has handed out all its streams, and it has used {streams} so far.",
+        f"stream{where}. That ends only once it has handed out all its streams.",
         "Make the stream once, before the loop.",
     )
     return Finding.of(Kind.NATIVE_GROWTH, words, blame)
@@ -89,15 +82,20 @@ def _cache(device: str, place: Location | None) -> Finding:
     return Finding.of(Kind.ALLOCATOR_CACHE, words, place)
 
 
-def _fragments(heap: Heap, blamer: Blamer, device: str) -> Finding:
+def fragmentation(device: str, pinned_by: Sequence[Holder]) -> Finding:
+    """`pinned_by` has the holders of the blocks that pin the most free memory."""
     pieces = "The free pieces between them can neither serve a large array nor go back to the driver."
-    if not (found := device_blocks.pinning(heap, blamer, device)):
-        explanation = f"Long-lived blocks that no Python object holds are spreading over {device}'s memory. {pieces}"
-        return Finding.of(Kind.FRAGMENTATION, Advice(explanation, cure_for_fragments("")))
-    holder, blocks = found[0].holder, found[0].blocks
-    words = Advice(
-        f"keeps long-lived blocks among short-lived ones, which fragments the memory. `{holder.name}` has {blocks:,} "
-        f"that pin segments of the allocator's. {pieces}",
-        cure_for_fragments(holder.name),
+    fix = (
+        f"{frameworks.AGAINST_FRAGMENTS} Or pad the inputs to a few fixed shapes. Or allocate the long-lived arrays "
+        "once, before the loop, and copy into them."
     )
-    return Finding.of(Kind.FRAGMENTATION, words, holder.blame, chain=holder.chain)
+    if not pinned_by:
+        explanation = f"Long-lived blocks that no Python object holds are spread over the memory of {device}. {pieces}"
+        return Finding.of(Kind.FRAGMENTATION, Advice(explanation, fix))
+    first, *others = pinned_by
+    also = f", as do those of {' and '.join(f'`{other.name}`' for other in others)}" if others else ""
+    explanation = (
+        f"keeps long-lived blocks among short-lived ones, which fragments the memory of {device}. The blocks of "
+        f"`{first.name}` pin the allocator's segments{also}. {pieces}"
+    )
+    return Finding.of(Kind.FRAGMENTATION, Advice(explanation, fix), first.blame, chain=first.chain)

@@ -23,7 +23,7 @@ from unleak.device_memory import DeviceUse
 
 _LIBRARY, _ALLOCATOR = "libc10_cuda.so", "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
 _WORD, _STATISTIC = 8, 12  # bytes, and words
-_ALLOCATOR_WORDS, _DEVICE_WORDS = 2048, 160  # that are searched
+_ALLOCATOR_WORDS, _DEVICE_WORDS = 8192, 160  # that are searched
 _MOST_DEVICES = 64
 _MOST_PADDING = 16  # words, before either group of statistics
 _TRIES = 3  # another thread may be halfway through an update
@@ -61,13 +61,13 @@ def read() -> dict[int, DeviceUse]:
 
 
 def _search() -> list[_Counters]:
-    """Nothing as long as no device has a block in use, since zeros fit any layout."""
+    """Nothing as long as no device has had a block, since zeros fit any layout."""
     for _ in range(_TRIES):
         for devices in _vectors():
             contents = [_words(device, _DEVICE_WORDS) for device in devices]
             if places := next(filter(None, map(_places, contents)), None):
                 return [_Counters(*(ctypes.c_int64.from_address(d + _WORD * at) for at in places)) for d in devices]
-            if all(map(_is_unused, contents)):
+            if all(words and not any(words[_MOST_PADDING : 6 * _STATISTIC]) for words in contents):
                 return []
     raise UnknownLayout
 
@@ -101,18 +101,13 @@ def _words(address: int, count: int) -> Sequence[int]:
     return memoryview(content[: len(content) // _WORD * _WORD]).cast("q").tolist()
 
 
-def _is_unused(words: Sequence[int]) -> bool:
-    """Whether the object begins with statistics that count no block."""
-    return any(_currents(words, first, 6)[:1] == [0] for first in range(_MOST_PADDING))
-
-
 def _places(words: Sequence[int]) -> tuple[int, ...]:
     """The indices of the `_Counters` in one device's object, if its statistics can be recognised."""
-    for first in range(_MOST_PADDING):
+    for first in range(_MOST_PADDING if len(words) == _DEVICE_WORDS else 0):
         if not (front := _currents(words, first, 6)):
             continue
         blocks, segments, active_blocks, _, allocated, reserved = front
-        if not (0 < blocks <= min(active_blocks, allocated) and 0 < segments < allocated <= reserved):
+        if not (0 < blocks <= min(active_blocks, allocated) and segments < allocated <= reserved):
             continue
         for second in range(first + 6 * _STATISTIC, first + 6 * _STATISTIC + _MOST_PADDING):
             if back := _currents(words, second, 3):

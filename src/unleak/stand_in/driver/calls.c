@@ -25,6 +25,7 @@ static void load(void) {
         .is_tracing = setting("STAND_IN_TRACE", 0),
         .hides_pinned = setting("STAND_IN_HIDE_PINNED", 0),
         .hides_pid = setting("STAND_IN_HIDE_PID", 0),
+        .lacks_nvml = setting("STAND_IN_NO_NVML", 0),
         .capacity = setting("STAND_IN_CAPACITY_MIB", 16384) * MIB,
         .others = setting("STAND_IN_OTHERS_MIB", 0) * MIB,
     };

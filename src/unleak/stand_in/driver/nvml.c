@@ -19,7 +19,7 @@ static int list_processes(uintptr_t handle, unsigned *count, char *entries, size
     return 0;
 }
 
-int nvmlInit_v2(void) { return read_settings(), 0; }
+int nvmlInit_v2(void) { return read_settings(), settings.lacks_nvml ? NO_SUCH_FEATURE : 0; }
 int nvmlInit(void) { return nvmlInit_v2(); }
 int nvmlDeviceGetCount_v2(int *count) { *count = settings.devices; return 0; }
 int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = VERSION; return 0; }

@@ -28,7 +28,7 @@ enum {
 
 #pragma GCC visibility push(hidden)
 extern struct settings {
-    int devices, is_tracing, hides_pinned, hides_pid;
+    int devices, is_tracing, hides_pinned, hides_pid, lacks_nvml;
     size_t capacity, others; /* each device's memory, and what another process has taken of it */
 } settings;
 extern __thread int current; /* the thread's device */
