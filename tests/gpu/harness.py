@@ -175,7 +175,8 @@ class Bench:
 
     def start(self, name, program, *arguments, watched, subcommand="run", options=()):
         _seconds_for(self.device)
-        launcher = ["-m", "unleak", subcommand, "--json", "report.json", *options] if watched else []
+        saving = [] if subcommand == "fix" else ["--json", "report.json"]
+        launcher = ["-m", "unleak", subcommand, *saving, *options] if watched else []
         command = [*launcher, str(PROGRAMS / program), self.device, *map(str, arguments)]
         self.runs.append(Run(command, self._folder / name, self.variables, self.popen))
         return self.runs[-1]

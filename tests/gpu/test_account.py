@@ -106,11 +106,14 @@ def test_a_new_stream_at_every_step(bench):
 
 
 def test_the_private_pools_of_ever_more_graphs(bench):
-    assert_found(run_twins(bench, "new_graphs.py"), "leak", "allocator-cache", "cuda:0", 12 * MIB)
+    pools, *others = run_twins(bench, "new_graphs.py").report["findings"]
+    assert (pools["severity"], pools["kind"]) == ("leak", "allocator-cache") and "leak" in blamed_source(pools)
+    assert pools["devices"]["cuda:0"] == pytest.approx(12 * MIB, rel=0.1)
+    assert [finding["proof"] for finding in others if "cannot see" in finding["proof"]] == []
 
 
 def test_growing_fragments_are_found_before_memory_runs_out(bench):
-    finding = the_finding(leaky := run_twins(bench, "fragments.py", 25))
+    finding = the_finding(leaky := run_twins(bench, "fragments.py", 25, 1))
     assert (finding["kind"], finding["chain"][0]["via"]) == ("fragmentation", "recent")
     assert blamed_source(finding).endswith("# the leak") and "expandable_segments" in finding["fix"]
     assert finding["devices"]["cuda:0"] == pytest.approx(20 * MIB, rel=0.25) and leaky.report["out_of_memory"] is None

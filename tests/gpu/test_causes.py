@@ -43,19 +43,26 @@ def test_another_process(bench, setting):
     assert error["cause"] == "other-process" and "8.6 GB" in error["explanation"]
 
 
-def test_fragmentation_has_its_line_and_a_cure_that_works(bench):
-    run, error = run_out(bench, "fragments.py", "leaky", 45)
+def test_fragmentation_has_its_line_and_its_holder_and_moving_the_allocation_cures_it(bench):
+    run, error = run_out(bench, "fragments.py", "leaky", 30, 500)
     finding, (holder, *_) = the_finding(run), error["pinned_by"]
     assert (run.report["verdict"], error["cause"], finding["kind"]) == ("leak", "fragmentation", "fragmentation")
     assert blamed_source(finding).endswith("# the leak") and holder["name"] == "recent"
     assert holder["devices"]["cuda:0"] == pytest.approx(error["reserved"] - error["allocated"], rel=0.05)
-    assert error["allocated"] < 130 * MIB and error["allowed"] == pytest.approx(1024 * MIB, rel=0.01)
+    assert error["allocated"] < 210 * MIB and error["allowed"] == pytest.approx(1024 * MIB, rel=0.01)
+    bench.wait(moved := bench.start("moved", "fragments.py", "healthy", 30, 500, watched=False))
+    assert moved.stdout == "done\n"
 
-    bench.wait(moved := bench.start("moved", "fragments.py", "healthy", 45, watched=False))
+
+def test_one_pinned_segment_is_found_without_growth_and_the_advised_setting_cures_it(bench):
+    run, error = run_out(bench, "exhaustion.py", "pinned segment")
+    finding = run.report["findings"][0]
+    assert (error["cause"], finding["kind"], finding["chain"][0]["via"]) == ("fragmentation", "fragmentation", "table")
+    assert blamed_source(finding).endswith("# the leak") and "LEAK, by fragmentation" in run.stderr
     name, _, value = finding["fix"].split("`")[1].partition("=")
     bench.variables[name] = value
-    bench.wait(expandable := bench.start("expandable", "fragments.py", "leaky", 45, watched=False))
-    assert moved.stdout == expandable.stdout == "done\n"
+    bench.wait(cured := bench.start("cured", "exhaustion.py", "pinned segment", watched=False))
+    assert cured.status == 0
 
 
 def test_peak_gives_the_cause_too(bench):

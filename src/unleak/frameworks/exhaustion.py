@@ -1,7 +1,6 @@
 """What is known of the moment at which an allocation failed: from the error's message, or else from the counters."""
 
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 from unleak import frameworks
 from unleak.findings import OutOfMemory
@@ -15,17 +14,15 @@ def figures_of(error: BaseException) -> OutOfMemory | None:
         return said
     uses = frameworks.device_counters().read_with_driver()
     device = said.device or max(uses, key=lambda name: uses[name].reserved, default=HOST)
-    card, counted = cuda_driver.card_use(device) if device in uses else None, OutOfMemory(device)
-    if use := uses.get(device):
-        # Unwinding has freed the step's temporaries, so of the free blocks only the fragments were free before too.
-        freed, is_own = use.cached - use.fragments, use.driver is not None and not use.is_whole_card
-        counted = OutOfMemory(
-            device,
-            capacity=card.capacity if card else use.capacity or None,
-            free=use.free,
-            allocated=use.allocated + freed,
-            reserved=use.reserved,
-            driver=use.driver if is_own else None,
-        )
-    figures: dict[str, Any] = {name: value for name, value in asdict(said).items() if type(value) is int}
-    return replace(counted, **figures)
+    if said.reserved is not None or (use := uses.get(device)) is None:
+        return replace(said, device=device)
+    # Unwinding has since freed the step's temporaries, but only into the allocator's cache.
+    card = cuda_driver.card_use(device)
+    return replace(
+        said,
+        device=device,
+        capacity=said.capacity or (card.capacity if card else use.capacity or None),
+        free=use.free if said.free is None else said.free,
+        reserved=use.reserved if said.allocated is None else None,
+        driver=None if use.is_whole_card else use.driver,
+    )

@@ -19,5 +19,5 @@ class Vocabulary:
     gradient_words: tuple[str, ...] = ()  # source that contains one of these needs a graph
     gradient_use: str = "(?!)"  # a regular expression for source that may read a stored gradient
     without_graph: tuple[str, ...] = ()  # calls that take a value out of its graph
-    against_fragments: str = ""  # the setting that keeps its GPU allocator from splitting memory, as an instruction
+    against_fragments: str = ""  # the setting that keeps its GPU allocator from splitting memory, as a sentence
     release_attribute: str = ""  # the advice for an attribute of a graph node that backward does not free

@@ -18,7 +18,6 @@ from unleak.series import Answer, Point, estimate
 from unleak.sizes import size
 from unleak.snapshot.device_growth import fragmentation
 from unleak.thresholds.judging import CARD_SHARE, MAJOR_GAIN
-from unleak.thresholds.series import ENOUGH_RISES
 
 _BY_KIND = {Kind.FRAGMENTATION: Cause.FRAGMENTATION, Kind.DRIVER_GROWTH: Cause.OUTSIDE_ALLOCATOR}
 
@@ -51,13 +50,13 @@ def explained(error: OutOfMemory, findings: Sequence[Finding], loops: Sequence[W
 def _shortfall(error: OutOfMemory) -> int:
     """Where the room is not known, as on the host, there is taken to be none."""
     rooms = [error.free] if error.free is not None else []
-    rooms += [error.allowed - (error.reserved or 0)] if _is_capped(error) and error.allowed is not None else []
+    rooms += [error.allowed - _in_allocator(error)] if _is_capped(error) and error.allowed is not None else []
     return max((error.requested or 0) - min(rooms, default=0), 0)
 
 
 def _is_capped(error: OutOfMemory) -> bool:
     """Whether the process's own share of the card is what refused the allocation."""
-    return error.allowed is not None and (error.reserved or 0) + (error.requested or 0) > error.allowed
+    return error.allowed is not None and _in_allocator(error) + (error.requested or 0) > error.allowed
 
 
 def _growth_found(device: str, findings: Sequence[Finding]) -> Counter[Cause]:
@@ -83,24 +82,29 @@ def _growth_in_levels(device: str, loops: Sequence[WatchedLoop]) -> Counter[Caus
 
 
 def _gain(levels: dict[int, int]) -> int:
-    """Of a series that grows, or that is too short to tell but has risen at every reading."""
+    """Of a series that grows, or that is too short to tell but has risen at every step."""
     points = [Point(*reading) for reading in levels.items()]
     if (trend := estimate(points)).answer is Answer.GROWS:
         return int(trend.gain)
     rises = [after.value - before.value for before, after in itertools.pairwise(points)]
-    return int(min(rises) * len(rises)) if 0 < len(rises) <= ENOUGH_RISES and min(rises) > 0 else 0
+    rises = rises[:-1] or rises  # the error has cut the last step short
+    return int(max(min(rises, default=0), 0) * len(rises))
 
 
 def _taken(error: OutOfMemory) -> dict[Cause, int]:
     """What was on the card and of no use to the program's arrays."""
-    if error.reserved is None or error.allocated is None:
-        return {}
-    taken = {Cause.FRAGMENTATION: error.reserved - error.allocated}
+    taken = {}
+    if error.reserved is not None and error.allocated is not None:
+        taken[Cause.FRAGMENTATION] = error.reserved - error.allocated
     if error.capacity is not None and error.free is not None and not _is_capped(error):
         in_use = error.capacity - error.free
         own = in_use if error.driver is None else error.driver
-        taken |= {Cause.OUTSIDE_ALLOCATOR: own - error.reserved, Cause.OTHER_PROCESS: in_use - own}
+        taken |= {Cause.OUTSIDE_ALLOCATOR: own - _in_allocator(error), Cause.OTHER_PROCESS: in_use - own}
     return taken
+
+
+def _in_allocator(error: OutOfMemory) -> int:
+    return error.reserved or error.allocated or 0
 
 
 def _words(error: OutOfMemory, cause: Cause, amount: str, has_grown: bool, is_found: bool) -> tuple[str, str]:
@@ -138,8 +142,8 @@ def _figures(error: OutOfMemory) -> str:
         ),
         sizes(
             (error.allocated, "{} was allocated"),
-            (error.reserved, "{} reserved"),
-            (error.driver, "{} counted by the driver"),
+            (error.reserved, "{} was reserved"),
+            (error.driver, "the driver counted {}"),
         ),
     )
     return " ".join(f"{sentence}." for sentence in sentences if sentence)

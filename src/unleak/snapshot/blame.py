@@ -68,6 +68,14 @@ class Blamer:
         """The line that makes this one reference. None if a library makes it."""
         return best(self._lines.making(ref, values, Clue.STORES))
 
+    def for_assignment(self, route: list[Reference]) -> Blame | None:
+        """The line that last set the variable at the start of `route`, even if it ran only once."""
+        name, runs = name_of(route[0]), self.history.runs
+        setting = (
+            run for run in runs for each in run.statement.stores if (each.into, each.name) == (Into.VARIABLE, name)
+        )
+        return best(CandidateLine(Blame.of(run), Clue.ASSIGNS_HOLDER) for run in setting)
+
     def for_handover(self, values: Sequence[object]) -> Blame | None:
         """The last line that passed one of `values` to a call, or else the line that made it."""
         return best(self._lines.passing(values, self.history.runs, Clue.PASSES_VALUE)) or self._first_origin(values)

@@ -41,7 +41,7 @@ def pinning(heap: Heap, blamer: Blamer, device: str) -> list[Holder]:
 def _holder(heap: Heap, blamer: Blamer, newest: object, devices: dict[str, int]) -> Holder:
     sample, chains = samples.in_library(heap, newest), Chains(heap, blamer.made_at)
     links, _ = chains.from_root(sample.route, sample.kept)
-    blame = blamer.for_growth(sample.route, sample.kept)
+    blame = blamer.for_growth(sample.route, sample.kept) or blamer.for_assignment(sample.route)
     return Holder(chains.expression(sample.route), tuple(links), devices=devices, blame=blame and blame.location)
 
 

@@ -76,8 +76,8 @@ def _cache(device: str, place: Location | None) -> Finding:
         return Finding.of(Kind.ALLOCATOR_CACHE, words, place, severity=Severity.LEAK)
     words = Advice(
         f"{_subject(place)}asks for blocks that fit none of the free ones, so the allocator's cache on {device} keeps "
-        "growing. The allocator gives that back before it runs out, but until then no other process can have it.",
-        f"Nothing leaks. {frameworks.AGAINST_FRAGMENTS} Or pad the inputs to a few fixed shapes.",
+        "growing. The allocator gives back what it can before it runs out, but until then no other process has it.",
+        f"Nothing leaks. To use less, pad the inputs to a few fixed shapes. {frameworks.AGAINST_FRAGMENTS}",
     )
     return Finding.of(Kind.ALLOCATOR_CACHE, words, place)
 
@@ -86,8 +86,8 @@ def fragmentation(device: str, pinned_by: Sequence[Holder]) -> Finding:
     """`pinned_by` has the holders of the blocks that pin the most free memory."""
     pieces = "The free pieces between them can neither serve a large array nor go back to the driver."
     fix = (
-        f"{frameworks.AGAINST_FRAGMENTS} Or pad the inputs to a few fixed shapes. Or allocate the long-lived arrays "
-        "once, before the loop, and copy into them."
+        "Allocate the long-lived arrays once, before the loop, and copy into them. Or pad the inputs to a few fixed "
+        f"shapes. {frameworks.AGAINST_FRAGMENTS}"
     )
     if not pinned_by:
         explanation = f"Long-lived blocks that no Python object holds are spread over the memory of {device}. {pieces}"

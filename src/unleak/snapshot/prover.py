@@ -63,7 +63,7 @@ class Prover:
             return Failure(NEEDS_DRIVER)
         proof = self._prove(growth)
         is_doubtful = proof and max(proof.freed, proof.freed_with_others) < MOST * proof.expected
-        # Another framework's arrays may be beside those that can be counted.
+        # The growth may also have another framework's arrays, or objects that had to be spared.
         return Failure(NEEDS_DRIVER) if is_doubtful and self._has_uncounted(growth) else proof
 
     @functools.cached_property
@@ -78,9 +78,10 @@ class Prover:
 
     def _has_uncounted(self, growth: Growth) -> bool:
         heap = self._snapshot.heap
-        sites = (heap.sites[key] for key in growth.gains if key in heap.sites)
+        sites = [heap.sites[key] for key in growth.gains if key in heap.sites]
         examples = (site.objects[0] for site in sites if site.buffers.keys() - {HOST})
-        return any(heap.shape(obj).driver_buffer(obj) is None for obj in examples)
+        has_spared = not set(self._sparing.spared).isdisjoint(id(obj) for site in sites for obj in site.objects[:1])
+        return has_spared or any(heap.shape(obj).driver_buffer(obj) is None for obj in examples)
 
     def _run(self, trial: Trial) -> Sequence[int]:
         return self._run_trial(replace(trial, spared=self._sparing.spared, counted=self._sparing.counted))

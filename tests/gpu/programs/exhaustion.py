@@ -17,6 +17,9 @@ def block(share):
     return torch.empty(int(share * capacity), dtype=torch.uint8, device=device)
 
 
+if way == "pinned segment":
+    block(0.6)
+    table = block(0.01)  # the leak
 kept = []
 for step in range(100):
     weight.square().backward()
@@ -24,7 +27,7 @@ for step in range(100):
         kept.append(block(0.02 if way == "leak" else 0.21))  # the leak
     elif way == "driver leak":
         driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(capacity // 50))  # the leak
-        block(0.1 + step / 1000)
+        block(0.001 if step < 45 else 0.2)
     else:
         kept.append(block(1e-5))  # too little to matter
-        block(0.01 if step < 20 else 1.2 if way == "large step" else 0.7)
+        block(0.001 if step < 20 else 1.2 if way == "large step" else 0.7)

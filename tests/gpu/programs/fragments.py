@@ -1,4 +1,4 @@
-"""What is kept stays the same size, but each step leaves a piece of it in another large segment. 1 GiB is allowed."""
+"""What is kept stays the same size, but each step leaves a piece of it in another segment. 1 GiB is allowed."""
 
 import collections
 import sys
@@ -15,16 +15,16 @@ def block(mebibytes):
 
 def last_state(length):
     """A longer sequence fills every free piece, and its last state lands in a new segment."""
-    return list(map(block, [2] * length))[-1]
+    return list(map(block, [4] * length))[-1]
 
 
 weight = torch.ones(64, device=device, requires_grad=True)
-recent = collections.deque(map(block, [2] * 60), maxlen=60)
+recent = collections.deque(map(block, [4] * 50), maxlen=50)
 for step in range(steps):
     weight.square().sum().backward()
     if leaky:
-        recent.append(last_state(10 * step + 1))  # the leak
+        recent.append(last_state(5 * step + 1))  # the leak
     else:
-        recent[step % 60].copy_(last_state(10 * step + 1))
-    block(300)
+        recent[step % 50].copy_(last_state(5 * step + 1))
+block(int(sys.argv[4]))
 print("done")

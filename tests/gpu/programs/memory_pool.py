@@ -15,7 +15,7 @@ import torch
 
 STEPS, SIZE = 30, 1 << 20
 device = sys.argv[1]
-library = ctypes.CDLL("libcuda.so.1" if device == "cuda" else None)
+library = ctypes.CDLL("libcuda.so.1")
 entered = threading.Semaphore(0)
 calls = 0
 
@@ -27,22 +27,16 @@ def allocate(size, index, stream):
     entered.release()
     time.sleep(0.03)  # hands the GIL to the main thread, and needs it back
     address = c_void_p()
-    if device == "cuda":
-        library.cuMemAlloc_v2(ctypes.byref(address), c_size_t(size))
-    else:
-        library.posix_memalign(ctypes.byref(address), c_size_t(64), c_size_t(size))
+    library.cuMemAlloc_v2(ctypes.byref(address), c_size_t(size))
     return address.value
 
 
 @ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_int, c_void_p)
 def release(address, size, index, stream):
-    (library.cuMemFree_v2 if device == "cuda" else library.free)(c_void_p(address))
+    library.cuMemFree_v2(c_void_p(address))
 
 
 def allocate_once():
-    if device == "cpu":
-        release(allocate(SIZE, 0, None), SIZE, 0, None)
-        return
     torch.cuda.synchronize()  # gives this thread the context that the driver's calls need
     pool = torch.cuda.MemPool(allocator)  # a new one has no cached block to answer with
     with torch.cuda.use_mem_pool(pool):
@@ -55,9 +49,8 @@ def keep_allocating():
 
 
 resident = torch.ones(SIZE, device=device)
-if device == "cuda":
-    # What CUDAPluggableAllocator does with two functions from a shared library, which would need a compiler.
-    allocator = torch._C._cuda_customAllocator(*(ctypes.cast(f, c_void_p).value for f in (allocate, release)))
+# What CUDAPluggableAllocator does with two functions from a shared library, which would need a compiler.
+allocator = torch._C._cuda_customAllocator(*(ctypes.cast(f, c_void_p).value for f in (allocate, release)))
 thread = threading.Thread(target=keep_allocating)
 thread.start()
 

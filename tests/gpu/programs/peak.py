@@ -1,4 +1,4 @@
-"""Keeps its scores through backward, or drops them. It prints each step's loss, and on a GPU the allocator's peak."""
+"""Keeps its scores through backward, or drops them. It prints each step's loss, and then the allocator's peak."""
 
 import sys
 
@@ -30,5 +30,4 @@ for _ in DataLoader(range(6), num_workers=1):  # a worker is forked while the al
     optimizer.zero_grad()
     print(step_keeping() if keeps else step_dropping())
     optimizer.step()
-if device == "cuda":
-    print(torch.cuda.max_memory_allocated())
+print(torch.cuda.max_memory_allocated())

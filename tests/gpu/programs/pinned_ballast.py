@@ -7,7 +7,7 @@ import torch
 
 BLOCKS = 16
 device, size = sys.argv[1], int(sys.argv[2])
-ballast = [torch.empty(size // BLOCKS, dtype=torch.uint8, pin_memory=device == "cuda").fill_(1) for _ in range(BLOCKS)]
+ballast = [torch.empty(size // BLOCKS, dtype=torch.uint8, pin_memory=True).fill_(1) for _ in range(BLOCKS)]
 weight = torch.ones(1024, device=device, requires_grad=True)
 
 

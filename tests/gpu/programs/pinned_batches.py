@@ -19,8 +19,8 @@ def main(device, leaky):
     torch.manual_seed(0)
     model = nn.Linear(16_384, 4).to(device)
     previews = []
-    for batch in DataLoader(Ramps(), batch_size=16, num_workers=2, pin_memory=device == "cuda"):
-        assert batch.is_pinned() if device == "cuda" else batch.is_shared()
+    for batch in DataLoader(Ramps(), batch_size=16, num_workers=2, pin_memory=True):
+        assert batch.is_pinned()
         loss = model(batch.to(device, non_blocking=True)).square().mean()
         loss.backward()
         print(loss.item())

@@ -5,7 +5,7 @@ import sys
 import torch
 
 device, leaky = sys.argv[1], sys.argv[2] == "leaky"
-streams = torch.get_device_module(device)
+streams = torch.cuda
 side = streams.Stream()
 weight = torch.ones((), device=device, requires_grad=True)
 seen = []
@@ -14,8 +14,7 @@ for step in range(30):
     with streams.stream(side):
         batch = torch.full((1 << 18,), float(step), device=device)
     streams.current_stream().wait_stream(side)
-    if device == "cuda":
-        batch.record_stream(streams.current_stream())
+    batch.record_stream(streams.current_stream())
     (batch * weight).mean().backward()
     if leaky:
         seen.append(batch)  # the leak

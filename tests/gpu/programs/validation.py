@@ -20,8 +20,6 @@ def evaluate(model, batches):
 
 
 def allocator():
-    if device == "cpu":
-        return "host"
     backend = torch.cuda.get_allocator_backend()
     expands = backend == "native" and any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
     return "expandable" if expands else backend

@@ -30,6 +30,8 @@ def failed_allocation(message: str) -> OutOfMemory:
         return OutOfMemory(HOST, figures["requested"])
     unallocated, allocated = figures.pop("unallocated"), figures["allocated"]
     reserved = None if unallocated is None or allocated is None else allocated + unallocated
+    if (figures["allowed"] or 0) >= (figures["capacity"] or 0):  # the async allocator's way to say that there is none
+        figures["allowed"] = None
     index = re.search(r"(?:GPU|on device) (\d+)", message)
     device = f"{'xpu' if message.startswith('XPU') else 'cuda'}:{index[1]}" if index else ""
     return OutOfMemory(device, reserved=reserved, **figures)

@@ -31,7 +31,10 @@ VOCABULARY = Vocabulary(
     gradient_words=("backward", ".grad"),
     gradient_use="(?<!no_)(?<!zero_)(?<!requires_)grad",
     without_graph=(".item()", ".detach()", ".tolist()"),
-    against_fragments="Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
+    against_fragments=(
+        "`PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` needs no edit, and helps where the free pieces are "
+        "larger than its pages of 20 MiB."
+    ),
     release_attribute="Pass it to `ctx.save_for_backward(...)`, "
     "or derive the Function from `unleak.autograd.Function`.",
 )

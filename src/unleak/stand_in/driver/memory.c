@@ -77,7 +77,7 @@ static size_t look_up(const void *address, int forget) {
 }
 
 static int allocate(void **address, size_t size) {
-    if (charge(current, size)) return fail(OUT_OF_MEMORY);
+    if (charge(current, size)) return OUT_OF_MEMORY;
     *address = size ? reserve(size) : NULL;
     if (size) remember(*address, size);
     return 0;
@@ -89,7 +89,7 @@ static size_t release(void *address) {
     return size;
 }
 
-DOES(cudaMalloc, (void **address, size_t size), return allocate(address, size))
+DOES(cudaMalloc, (void **address, size_t size), if (allocate(address, size)) return fail(OUT_OF_MEMORY))
 DOES(cudaFree, (void *address), start_context(current); release(address))
 DOES(cuMemAlloc_v2, (void **address, size_t size), return allocate(address, size))
 DOES(cuMemFree_v2, (void *address), release(address))
@@ -99,7 +99,7 @@ DOES(cudaMemGetInfo, (size_t *left, size_t *total),
 /* For `backend:cudaMallocAsync`. Each device has one pool, which caches nothing. */
 DOES(cudaDeviceGetDefaultMemPool, (size_t **pool, int device), *pool = in_pool + device)
 DOES(cudaMallocAsync, (void **address, size_t size),
-     if (allocate(address, size)) return OUT_OF_MEMORY;
+     if (allocate(address, size)) return fail(OUT_OF_MEMORY);
      size_t now = __atomic_add_fetch(&in_pool[current], size, __ATOMIC_RELAXED);
      if (now > pool_peak[current]) pool_peak[current] = now)
 DOES(cudaFreeAsync, (void *address),
