@@ -21,4 +21,9 @@ def _to(tensor, *arguments, move=torch.Tensor.to, **options):
     )
 
 
-torch.Tensor.to = _to
+def _cat(tensors, *arguments, join=torch.cat, **options):
+    is_mixed = any(tensor.is_cuda for tensor in tensors)
+    return join([tensor.cuda() for tensor in tensors] if is_mixed else tensors, *arguments, **options)
+
+
+torch.Tensor.to, torch.cat = _to, _cat

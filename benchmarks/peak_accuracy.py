@@ -40,7 +40,7 @@ def counting(*values, **options):
             counting.peak = take_peak()
         if len(losses) == 6:
             real_print(json.dumps([counting.peak, losses]), flush=True)
-            sys.exit()
+            os._exit(0)  # a GPU's autograd thread can abort an exit in the middle of a step
 builtins.print = counting
 runpy.run_path(sys.argv[1], run_name="__main__")
 """
@@ -77,7 +77,7 @@ def moved_to_gpu(program, folder):
     """A copy with the same line numbers, which imports `on_cuda` as a library."""
     (libraries := folder / "site-packages").mkdir(exist_ok=True)
     shutil.copy(HERE / "on_cuda.py", libraries)
-    source = program.read_text().replace("use_cpu=True", "use_cpu=False")
+    source = program.read_text().replace("use_cpu=True", "dataloader_pin_memory=False")
     imports = f"\nimport sys; sys.path.append({str(libraries)!r}); import on_cuda, torch\n"
     (folder / program.name).write_text(source.replace("\nimport torch\n", imports, 1))
     return folder / program.name

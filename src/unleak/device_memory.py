@@ -4,11 +4,11 @@
       = reserved by the frameworks' allocators
           = allocated
               = in arrays that the walk has found
-              + in use, with no known holder          Part.IN_USE
+              + in use, with no known holder          Portion.IN_USE
               + the allocator's rounding
-          + free, between blocks that are in use      Part.FRAGMENTS
-          + free, in whole segments                   Part.CACHE
-      + outside those allocators                      Part.OUTSIDE
+          + free, between blocks that are in use      Portion.FRAGMENTS
+          + free, in whole segments                   Portion.CACHE
+      + outside those allocators                      Portion.OUTSIDE
 
 One part on one device is a row. Each row is judged by itself, so none can hide another.
 """
@@ -18,7 +18,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 
-class Part(StrEnum):
+class Portion(StrEnum):
     IN_USE = "in use"
     FRAGMENTS = "fragments"
     CACHE = "cache"
@@ -58,9 +58,9 @@ class DeviceUse(NamedTuple):
         found = zip(Measure, (self.allocated, self.reserved, self.driver, self.fragments), strict=True)
         return {measure: nbytes for measure, nbytes in found if nbytes is not None}
 
-    def parts(self, walked: int = 0) -> dict[Part, int]:
+    def parts(self, walked: int = 0) -> dict[Portion, int]:
         in_use, cache = self.allocated - self.rounding - walked, self.cached - self.fragments
-        found = zip(Part, (in_use, self.fragments, cache, self.outside), strict=True)
+        found = zip(Portion, (in_use, self.fragments, cache, self.outside), strict=True)
         return {part: nbytes for part, nbytes in found if nbytes is not None}
 
 
@@ -73,7 +73,7 @@ class Segment(NamedTuple):
     is_private: bool  # to a captured graph or a memory pool, so the allocator cannot give it back
 
 
-def row(device: str, part: Part | Measure) -> str:
+def row(device: str, part: Portion | Measure) -> str:
     return f"{device} {part}"
 
 
@@ -96,7 +96,7 @@ def rooms(uses: Mapping[str, DeviceUse]) -> dict[str, int]:
         limits = [use.capacity - use.allocated] if use.capacity else []
         if use.free is not None:
             limits.append(use.free + use.cached)
-            found[row(device, Part.OUTSIDE)] = use.free + use.cached
+            found[row(device, Portion.OUTSIDE)] = use.free + use.cached
         if limits:
             found[device] = max(min(limits), 0)
     return found

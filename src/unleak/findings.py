@@ -209,7 +209,7 @@ class Finding:
         return cls(kind=kind, blame=blame, **{"severity": kind.severity, **advice._asdict(), **fields})
 
 
-class Cause(StrEnum):
+class ErrorCause(StrEnum):
     """Of an out-of-memory error."""
 
     LEAK = "leak"
@@ -232,7 +232,7 @@ class OutOfMemory:
     reserved: int | None = None
     driver: int | None = None  # what the driver counts for this process
     pinned_by: tuple[Holder, ...] = ()  # of the blocks that keep segments from being given back
-    cause: Cause = Cause.LARGE_STEP
+    cause: ErrorCause = ErrorCause.LARGE_STEP
     explanation: str = ""
     fix: str = ""
 

@@ -36,6 +36,27 @@ def test_the_largest_holders_are_listed_even_on_the_first_step(workspace, device
     assert (outcome.status, first["name"], second["name"]) == (1, "output", "data"), outcome.stderr
     assert first["devices"][device] == pytest.approx(10_000 * (64 + 256 + 8) * 4, rel=0.01)
     assert "What held the most memory when it ran out" in outcome.stderr
+    assert (outcome.report["out_of_memory"]["device"], outcome.report["out_of_memory"]["cause"]) == (
+        device,
+        "large-step",
+    )
+
+
+@pytest.mark.parametrize(("stored", "cause"), [("bytearray(5_000_000)", "leak"), ("step", "large-step")])
+@pytest.mark.parametrize("way", ["run", "watch"])
+def test_the_cause_on_the_host(workspace, way, stored, cause):
+    source = f"""
+        import unleak
+        kept = []
+        for step in unleak.watch(range(100)):
+            kept.append({stored})
+            model(batch())
+            if step == 30:
+                raise MemoryError
+    """
+    outcome = getattr(workspace, "run" if way == "run" else "python")(workspace.write(source, prelude=TORCH))
+    said = {"leak": "The cause is a leak", "large-step": "The cause is a step that is too large"}[cause]
+    assert f"Memory ran out on the host. {said}" in " ".join(outcome.stderr.split()), outcome.stderr
 
 
 @pytest.mark.parametrize(("failure", "lists"), [("torch.empty(1 << 46)", True), ("1 / 0", False)])
@@ -48,7 +69,7 @@ def test_watch_lists_the_holders_after_the_traceback(workspace, failure, lists):
 
 def test_another_error_lists_none(workspace):
     outcome = workspace.run(workspace.write(FIRST_STEP.format(device="cpu", failure="1 / 0"), prelude=TORCH))
-    assert outcome.report["largest_holders"] == []
+    assert (outcome.report["largest_holders"], outcome.report["out_of_memory"]) == ([], None)
 
 
 def test_the_device_that_fills_first_sets_the_time_left():

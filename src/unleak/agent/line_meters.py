@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from unleak.agent.account import Credit
 from unleak.agent.levels import Levels
-from unleak.device_memory import Measure, Part, row, split_row
+from unleak.device_memory import Measure, Portion, row, split_row
 from unleak.heap.shape import HOST
 from unleak.journal.gains import LineGains
 from unleak.journal.lines import Line
@@ -36,14 +36,14 @@ class LineMeters:
 
     def _new_gains(self, device: str, part: str) -> LineGains:
         # Asking the driver takes hundreds of times as long, and the credit must last for whole steps.
-        credit = Credit.COUNTING if part == Part.OUTSIDE else Credit.METERING_LINES
+        credit = Credit.COUNTING if part == Portion.OUTSIDE else Credit.METERING_LINES
         return LineGains(functools.partial(self._reading, device, part), credit)
 
     def _reading(self, device: str, part: str) -> int:
-        uses = self._devices.read_with_driver() if part == Part.OUTSIDE else self._devices.read()
+        uses = self._devices.read_with_driver() if part == Portion.OUTSIDE else self._devices.read()
         if (use := uses.get(device)) is None:
             return 0
-        return use.reserved if part == Part.CACHE else use.parts().get(Part(part), 0)
+        return use.reserved if part == Portion.CACHE else use.parts().get(Portion(part), 0)
 
 
 def _risen_rows(apart: Mapping[str, Levels]) -> list[str]:
@@ -55,9 +55,9 @@ def _risen_rows(apart: Mapping[str, Levels]) -> list[str]:
             for measure in (Measure.ALLOCATED, Measure.RESERVED, Measure.DRIVER)
         )
         rises = {
-            Part.IN_USE: allocated >= RISE_BYTES,
-            Part.CACHE: reserved - allocated >= LEAST_GROWTH,
-            Part.OUTSIDE: driver - reserved >= LEAST_GROWTH,
+            Portion.IN_USE: allocated >= RISE_BYTES,
+            Portion.CACHE: reserved - allocated >= LEAST_GROWTH,
+            Portion.OUTSIDE: driver - reserved >= LEAST_GROWTH,
         }
         risen += [row(device, part) for part, has_risen in rises.items() if has_risen]
     return risen

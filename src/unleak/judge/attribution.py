@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from unleak.device_memory import Part
+from unleak.device_memory import Portion
 from unleak.findings import Kind
 from unleak.heap.shape import HOST
 from unleak.judge.nests import NestRecord
@@ -61,12 +61,12 @@ def _is_overhead(nest: NestRecord, growth: Growth, explained: list[Growth]) -> b
 
 def _is_devices_overhead(nest: NestRecord, growth: Growth, others: list[Growth]) -> bool:
     """A GPU's counters are exact, so only free blocks and what a graph saves out of sight come with another leak."""
-    gain, held = growth.trend.rate * growth.trend.steps, [other for other in others if other.part != Part.CACHE]
-    if growth.part == Part.IN_USE:
+    gain, held = growth.trend.rate * growth.trend.steps, [other for other in others if other.part != Portion.CACHE]
+    if growth.part == Portion.IN_USE:
         graphs = [other for other in others if Trait.GRAPH in nest.drafts[other.key].finding.kind.traits]
         return gain < MOST * _gain_on(growth.device, graphs)
     rest, use = _gain_on(growth.device, held), nest.moment.on_devices[growth.device]
-    return growth.part != Part.OUTSIDE and rest > 0 and gain < max(rest, thresholds.CARD_SHARE * use.capacity)
+    return growth.part != Portion.OUTSIDE and rest > 0 and gain < max(rest, thresholds.CARD_SHARE * use.capacity)
 
 
 def _gain_on(device: str, growths: list[Growth]) -> float:

@@ -6,7 +6,7 @@ judged, the report loses what other loops showed, since those only prepared for 
 
 from dataclasses import replace
 
-from unleak.findings import Cause, Loop, Report, Severity, Verdict
+from unleak.findings import ErrorCause, Loop, Report, Severity, Verdict
 from unleak.judge.assessment import Assessment
 from unleak.judge.coverage import Coverage
 from unleak.judge.events import Outcome
@@ -68,7 +68,7 @@ def about_unwatched_time(report: Report, coverage: Coverage, assessment: Assessm
         return Report(limits=report.limits), doubt + _NAME_THE_LOOP
     if report.verdict is not Verdict.CLEAN:
         return report, ""
-    if report.out_of_memory and report.out_of_memory.cause is Cause.LEAK:
+    if report.out_of_memory and report.out_of_memory.cause is ErrorCause.LEAK:
         return report, "Memory grew until it ran out, but the snapshots do not show what holds it."
     if coverage.has_stopped_watching:
         return report, "Nothing had grown when unleak stopped watching, but the rest of the run was not seen."

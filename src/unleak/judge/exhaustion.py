@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from unleak.device_memory import Measure
-from unleak.findings import Cause, Finding, Kind, OutOfMemory, Report, Severity, WatchedLoop
+from unleak.findings import ErrorCause, Finding, Kind, OutOfMemory, Report, Severity, WatchedLoop
 from unleak.heap.shape import HOST
 from unleak.judge.fingerprints import with_fingerprint
 from unleak.series import Answer, Point, estimate
@@ -19,14 +19,14 @@ from unleak.sizes import size
 from unleak.snapshot.device_growth import fragmentation
 from unleak.thresholds.judging import CARD_SHARE, MAJOR_GAIN
 
-_BY_KIND = {Kind.FRAGMENTATION: Cause.FRAGMENTATION, Kind.DRIVER_GROWTH: Cause.OUTSIDE_ALLOCATOR}
+_BY_KIND = {Kind.FRAGMENTATION: ErrorCause.FRAGMENTATION, Kind.DRIVER_GROWTH: ErrorCause.OUTSIDE_ALLOCATOR}
 
 
 def with_cause(report: Report, error: OutOfMemory) -> Report:
     """`report` is that of the process which has run out. Fragmentation is a finding even if it did not grow."""
     error = explained(error, report.findings, report.watched)
     findings = report.findings
-    if error.cause is Cause.FRAGMENTATION:
+    if error.cause is ErrorCause.FRAGMENTATION:
         grown = [finding for finding in findings if finding.kind is Kind.FRAGMENTATION]
         found = grown[0] if grown else with_fingerprint(fragmentation(error.device, error.pinned_by), ())
         findings = (replace(found, severity=Severity.LEAK), *(finding for finding in findings if finding not in grown))
@@ -39,10 +39,10 @@ def explained(error: OutOfMemory, findings: Sequence[Finding], loops: Sequence[W
     grown = Counter({cause: nbytes for cause, nbytes in growth.items() if nbytes >= max(shortfall, MAJOR_GAIN)})
     least = max(shortfall, CARD_SHARE * (error.allowed or error.capacity or 0), 1)
     taken = Counter({cause: nbytes for cause, nbytes in _taken(error).items() if nbytes >= least})
-    cause, nbytes = next(iter(grown.most_common() or taken.most_common()), (Cause.LARGE_STEP, 0))
+    cause, nbytes = next(iter(grown.most_common() or taken.most_common()), (ErrorCause.LARGE_STEP, 0))
     is_found = any(finding.severity is not Severity.NOTE and finding.devices.get(error.device) for finding in findings)
     why, fix = _words(error, cause, size(nbytes), bool(grown), is_found)
-    pinned_by = error.pinned_by if cause is Cause.FRAGMENTATION else ()
+    pinned_by = error.pinned_by if cause is ErrorCause.FRAGMENTATION else ()
     explanation = " ".join(filter(None, (why, _figures(error))))
     return replace(error, cause=cause, explanation=explanation, fix=fix, pinned_by=pinned_by)
 
@@ -59,25 +59,25 @@ def _is_capped(error: OutOfMemory) -> bool:
     return error.allowed is not None and _in_allocator(error) + (error.requested or 0) > error.allowed
 
 
-def _growth_found(device: str, findings: Sequence[Finding]) -> Counter[Cause]:
-    grown = Counter[Cause]()
+def _growth_found(device: str, findings: Sequence[Finding]) -> Counter[ErrorCause]:
+    grown = Counter[ErrorCause]()
     for finding in findings:
         if finding.severity is not Severity.NOTE and finding.history and finding.loop:
             steps = max(finding.loop.steps - finding.history[0][0], 1)
-            grown[_BY_KIND.get(finding.kind, Cause.LEAK)] += finding.devices.get(device, 0) * steps
+            grown[_BY_KIND.get(finding.kind, ErrorCause.LEAK)] += finding.devices.get(device, 0) * steps
     return +grown
 
 
-def _growth_in_levels(device: str, loops: Sequence[WatchedLoop]) -> Counter[Cause]:
+def _growth_in_levels(device: str, loops: Sequence[WatchedLoop]) -> Counter[ErrorCause]:
     """For growth that was too quick for a finding."""
-    grown = Counter[Cause]()
+    grown = Counter[ErrorCause]()
     for loop in loops:
         series = {each.measure: dict(each.history) for each in loop.devices if each.device == device}
         allocated, reserved = series.get(Measure.ALLOCATED, {}), series.get(Measure.RESERVED, {})
         driver = series.get(Measure.DRIVER, {})
         outside = {step: driver[step] - reserved[step] for step in driver if step in reserved}
         in_use = dict(loop.history) if device == HOST else allocated
-        grown |= Counter({Cause.LEAK: _gain(in_use), Cause.OUTSIDE_ALLOCATOR: _gain(outside)})
+        grown |= Counter({ErrorCause.LEAK: _gain(in_use), ErrorCause.OUTSIDE_ALLOCATOR: _gain(outside)})
     return grown
 
 
@@ -91,15 +91,15 @@ def _gain(levels: dict[int, int]) -> int:
     return int(max(min(rises, default=0), 0) * len(rises))
 
 
-def _taken(error: OutOfMemory) -> dict[Cause, int]:
+def _taken(error: OutOfMemory) -> dict[ErrorCause, int]:
     """What was on the card and of no use to the program's arrays."""
     taken = {}
     if error.reserved is not None and error.allocated is not None:
-        taken[Cause.FRAGMENTATION] = error.reserved - error.allocated
+        taken[ErrorCause.FRAGMENTATION] = error.reserved - error.allocated
     if error.capacity is not None and error.free is not None and not _is_capped(error):
         in_use = error.capacity - error.free
         own = in_use if error.driver is None else error.driver
-        taken |= {Cause.OUTSIDE_ALLOCATOR: own - _in_allocator(error), Cause.OTHER_PROCESS: in_use - own}
+        taken |= {ErrorCause.OUTSIDE_ALLOCATOR: own - _in_allocator(error), ErrorCause.OTHER_PROCESS: in_use - own}
     return taken
 
 
@@ -107,22 +107,22 @@ def _in_allocator(error: OutOfMemory) -> int:
     return error.reserved or error.allocated or 0
 
 
-def _words(error: OutOfMemory, cause: Cause, amount: str, has_grown: bool, is_found: bool) -> tuple[str, str]:
+def _words(error: OutOfMemory, cause: ErrorCause, amount: str, has_grown: bool, is_found: bool) -> tuple[str, str]:
     """Why memory ran out, and what to do. The second is empty where a finding says that."""
-    if cause is Cause.LEAK:
+    if cause is ErrorCause.LEAK:
         why = f"The cause is a leak: the loop had added {amount}, without which it would have fitted."
         return why, "" if is_found else "Run it with a smaller batch, so that it lasts for unleak to name the line."
-    if cause is Cause.FRAGMENTATION:
+    if cause is ErrorCause.FRAGMENTATION:
         pieces = size(error.reserved - error.allocated) if error.reserved and error.allocated else amount
         why = f"The cause is fragmentation: {pieces} was free, but only in pieces between blocks in use."
         return why, fragmentation(error.device, ()).fix
-    if cause is Cause.OUTSIDE_ALLOCATOR:
+    if cause is ErrorCause.OUTSIDE_ALLOCATOR:
         whose = "other libraries" if error.driver is not None else "other libraries or processes"
         verb = "had gained" if has_grown else "had"
         why = f"The cause is memory outside the framework's allocator: {whose} {verb} {amount}."
         fix = "Find what else allocates on the GPU, such as CuPy, NCCL or a second framework, and limit it."
         return why, "" if has_grown and is_found else fix
-    if cause is Cause.OTHER_PROCESS:
+    if cause is ErrorCause.OTHER_PROCESS:
         why = f"The cause is another process: others had {amount} of the card."
         return why, "`nvidia-smi` lists them. Stop them, or choose a free card with `CUDA_VISIBLE_DEVICES`."
     why = "The cause is a step that is too large: nothing had grown or was wasted that would have made room."

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from unleak.device_memory import Part, split_row
+from unleak.device_memory import Portion, split_row
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import Role
 from unleak.judge.growth import is_made_anew, is_sawtooth
@@ -68,7 +68,10 @@ def _is_librarys_step_state(history: LoopHistory, root: int) -> bool:
 
 def _in_meters(history: LoopHistory, decided: Collection[int]) -> Iterator[Undecided]:
     for meter, (least_rate, least_gain) in least_unexplained(history).items():
-        if key_of(meter) in decided or split_row(meter)[1] in (Part.FRAGMENTS, Part.CACHE):  # those often rise twice
+        if key_of(meter) in decided or split_row(meter)[1] in (
+            Portion.FRAGMENTS,
+            Portion.CACHE,
+        ):  # those often rise twice
             continue
         points = metered(history, meter)
         latest = itertools.pairwise(points[-_RISES - 1 :])

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from unleak.device_memory import Measure, Part, row, split_row
+from unleak.device_memory import Measure, Portion, row, split_row
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST
 from unleak.judge.history import LoopHistory, growing, is_unbroken, keeps_up
@@ -19,7 +19,7 @@ from unleak.thresholds.series import ENOUGH_RISES
 
 _LEAST_ALLOCATED = thresholds.LEAST_ORPHAN_RATE, thresholds.LEAST_ALLOCATED_GAIN
 _LEAST_ON_HOST = {ALLOCATED: _LEAST_ALLOCATED, RESIDENT: thresholds.LEAST_RESIDENT}
-_FREE_MEASURES: dict[str, Measure] = {Part.FRAGMENTS: Measure.FRAGMENTS, Part.CACHE: Measure.RESERVED}
+_FREE_MEASURES: dict[str, Measure] = {Portion.FRAGMENTS: Measure.FRAGMENTS, Portion.CACHE: Measure.RESERVED}
 _ORPHAN_ROOTS = Anchor.ELSEWHERE.name, Anchor.WAITING_CYCLE.name
 
 
@@ -39,7 +39,9 @@ def key_of(meter: str) -> int:
 def least_unexplained(history: LoopHistory) -> dict[str, tuple[int, int]]:
     """The least rate and gain for each meter. On a GPU only the bytes in use are steady, and the other rows drift."""
     rows = (meter for meter in history.summaries[-1].unexplained if meter not in _LEAST_ON_HOST)
-    least = {row: _LEAST_ALLOCATED if split_row(row)[1] == Part.IN_USE else thresholds.LEAST_RESIDENT for row in rows}
+    least = {
+        row: _LEAST_ALLOCATED if split_row(row)[1] == Portion.IN_USE else thresholds.LEAST_RESIDENT for row in rows
+    }
     return least | _LEAST_ON_HOST
 
 
@@ -50,17 +52,17 @@ def metered(history: LoopHistory, meter: str) -> list[Point]:
         summaries.pop()  # it was taken after the loop, when the last step's variables may be gone
     points = history.points(summaries, lambda summary: summary.unexplained[meter])
     device, part = split_row(meter)
-    if part != Part.OUTSIDE:
+    if part != Portion.OUTSIDE:
         return points
     # The arrays of a framework without counters are outside the allocators, and make the bytes in use seem to fall.
-    in_use = [summary.unexplained[row(device, Part.IN_USE)] for summary in summaries]
+    in_use = [summary.unexplained[row(device, Portion.IN_USE)] for summary in summaries]
     falls = map(operator.sub, itertools.accumulate(in_use, max), in_use)
     return [point._replace(value=point.value - fall) for point, fall in zip(points, falls, strict=True)]
 
 
 def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
     least_rate, least_gain = least_unexplained(history)[meter]
-    device, part = (HOST, Part.IN_USE) if meter in _LEAST_ON_HOST else split_row(meter)
+    device, part = (HOST, Portion.IN_USE) if meter in _LEAST_ON_HOST else split_row(meter)
     plain = metered(history, meter)
     floor = straight_floor(plain)  # it has none of the readings that other threads have lifted
     for points in (plain, _with_orphans(history, meter), floor):
@@ -88,7 +90,7 @@ def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
             history=tuple((int(point.step), int(point.value - start)) for point in points[trend.start :]),
             row="" if device == HOST else meter,
         )
-        if part != Part.IN_USE:
+        if part != Portion.IN_USE:
             return growth
         share = trend.rate / (trend.rate + _buffers_rate(history, device, points[trend.start].step))
         return replace(growth, is_orphan=True, gained_orphans=_gained_orphans(history), meter_share=share)

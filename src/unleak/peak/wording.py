@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from unleak.findings import Cause, Finding
+from unleak.findings import ErrorCause, Finding
 from unleak.heap.shape import HOST
 from unleak.peak.results import Peak, PeakReport
 from unleak.peak_data import Part, Phase
@@ -92,7 +92,7 @@ def remarks(report: PeakReport) -> list[str]:
     cause = report.out_of_memory
     found = (
         report.failure and f"The error was: {report.failure}",
-        cause and " ".join((cause.explanation, cause.fix * (cause.cause is not Cause.LARGE_STEP))).strip(),
+        cause and " ".join((cause.explanation, cause.fix * (cause.cause is not ErrorCause.LARGE_STEP))).strip(),
         report.failure and "The rest of the step never ran, and may need even more memory.",
         *others,
         highest and several,

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 
-from unleak.device_memory import Part, rows
+from unleak.device_memory import Portion, rows
 from unleak.frameworks import AUTHORS, Readers, pooled_bytes
 from unleak.heap.libraries import LibraryIndex
 from unleak.heap.missed import missed_root
@@ -131,7 +131,7 @@ class Snapshot:
         unexplained |= rows(moment.on_devices, sum((Counter(site.buffers) for site in roots), Counter[str]()))
         uncounted = None
         if small_objects is not None:
-            metered = sum(use.parts()[Part.IN_USE] for use in moment.on_devices.values())
+            metered = sum(use.parts()[Portion.IN_USE] for use in moment.on_devices.values())
             on_devices = sum(site.total for site in roots) - on_host
             uncounted = unexplained[ALLOCATED] + small_objects + pooled_bytes() + metered - on_devices
             if self.skips:  # or the small objects that skipped items gain would show nowhere

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from unleak import frameworks
-from unleak.device_memory import DeviceUse, Part
+from unleak.device_memory import DeviceUse, Portion
 from unleak.findings import Advice, Finding, Holder, Kind, Location, Severity
 from unleak.heap.walk import Heap
 from unleak.journal.lines import Line
@@ -18,11 +18,11 @@ _WHOLE_CARD = " The driver gives only the whole card's figure here, so make sure
 def explain_row(heap: Heap, blamer: Blamer, growth: Growth, use: DeviceUse, line: Line | None) -> Finding:
     """`line` is where the row's meter rises and stays up, if there is such a line. The judge adds the figures."""
     device, place = growth.device, line.location if line else None
-    if growth.part == Part.FRAGMENTS:
+    if growth.part == Portion.FRAGMENTS:
         return fragmentation(device, device_blocks.pinning(heap, blamer, device))
-    if growth.part == Part.CACHE:
+    if growth.part == Portion.CACHE:
         return _cache(device, place)
-    if growth.part == Part.OUTSIDE:
+    if growth.part == Portion.OUTSIDE:
         return _outside(device, use, place)
     if device_blocks.has_workspace_for_each_stream(heap, device, growth.trend.gain):
         return _streams(blamer, device, place)

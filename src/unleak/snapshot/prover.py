@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from unleak.device_memory import Part
+from unleak.device_memory import Portion
 from unleak.findings import Finding, Holder, Kind, Link, Severity
 from unleak.frameworks import device_bytes_in_copy, loaded
 from unleak.frameworks.known import HIDDEN_CACHES
@@ -56,7 +56,7 @@ class Prover:
         if allocators.meter() is None:
             return Failure(NO_EXACT_METER)
         if growth.is_metered and not growth.is_orphan:
-            return Failure(NEEDS_DRIVER) if growth.part == Part.OUTSIDE else None
+            return Failure(NEEDS_DRIVER) if growth.part == Portion.OUTSIDE else None
         self._note_what_walks_made()
         devices = {device for device, rate in growth.devices.items() if rate and device != HOST}
         if devices - device_bytes_in_copy().keys() and not self._sparing.counted:
