@@ -26,7 +26,7 @@ FIRST_STEP = """
     ("device", "failure"),
     [
         ("cpu", "torch.empty(1 << 46)"),
-        ("cpu", "raise ValueError('wrapped') from torch.OutOfMemoryError('CUDA out of memory.')"),
+        ("cpu", "raise ValueError('wrapped') from torch.OutOfMemoryError('out of memory')"),
         pytest.param("cuda:0", "torch.empty(1 << 40, device='cuda')", marks=needs_gpu),
     ],
 )

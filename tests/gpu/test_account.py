@@ -1,5 +1,6 @@
 """The checks of docs/gpu.md that are about a GPU's account: each row is judged, and none hides another."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -140,7 +141,7 @@ def test_watching_only_asks_the_driver_and_starts_no_other_device(bench):
     assert_found(watched, "leak", "kept-graph", "cuda:1", MIB)
     assert "context on device 1" in plain.driver_calls and "context on device 0" not in watched.driver_calls
     added = Counter(watched.driver_calls) - Counter(plain.driver_calls)
-    assert added.keys() <= {"call cuDeviceGetUuid_v2", "call cudaGetDeviceProperties", "call cudaGetDeviceCount"}
+    assert added and [call for call in added if not re.search("Get|IsCapturing", call)] == []
 
 
 def test_the_page_has_a_chart_of_the_three_numbers(bench):

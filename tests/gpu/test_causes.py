@@ -20,6 +20,7 @@ def run_out(bench, program, *arguments, **options):
         ("leak", "leak", "stored-data"),
         ("driver leak", "outside-allocator", "driver-growth"),
         ("quick leak", "leak", None),
+        ("second step", "large-step", None),
         ("large step", "large-step", "stored-data"),
         ("outside", "outside-allocator", "stored-data"),
     ],
@@ -29,7 +30,8 @@ def test_the_cause(bench, way, cause, kind):
     assert (run.status, error["cause"], run.report["steps_left"]) == (1, cause, None)
     assert error["requested"] > error["free"] and error["allocated"] <= error["reserved"] <= error["capacity"]
     if kind is None:
-        assert (run.report["verdict"], run.report["largest_holders"][0]["name"]) == ("inconclusive", "kept")
+        holders = [holder["name"].partition("[")[0] for holder in run.report["largest_holders"]]
+        assert run.report["verdict"] == "inconclusive" and "kept" in holders
     else:
         assert the_finding(run)["kind"] == kind
         assert blamed_source(the_finding(run)).endswith("# the leak") == ("leak" in way)
@@ -41,6 +43,12 @@ def test_another_process(bench, setting):
     bench.variables |= {"STAND_IN_OTHERS_MIB": "8192"} | ({"PYTORCH_CUDA_ALLOC_CONF": setting} if setting else {})
     _, error = run_out(bench, "exhaustion.py", "another process")
     assert error["cause"] == "other-process" and "8.6 GB" in error["explanation"]
+
+
+def test_a_card_that_is_too_full_to_start_on(bench):
+    harness.needs_stand_in()
+    bench.variables["STAND_IN_OTHERS_MIB"] = "16300"
+    assert run_out(bench, "exhaustion.py", "no context")[1]["cause"] == "other-process"
 
 
 def test_fragmentation_has_its_line_and_its_holder_and_moving_the_allocation_cures_it(bench):

@@ -34,7 +34,7 @@ def full_card(fragments=0, outside=0, others=0):
     [
         (MESSAGE, OutOfMemory("cuda:3", 2 * GIB, 80 * GIB, GIB // 2, 79 * GIB, 60 * GIB, 77 * GIB, 78 * GIB)),
         ("DefaultCPUAllocator: can't allocate memory: you tried to allocate 4096 bytes.", OutOfMemory("cpu", 4096)),
-        ("CUDA error: out of memory", OutOfMemory("")),
+        ("CUDA error: out of memory", OutOfMemory("cuda")),
     ],
 )
 def test_the_figures_of_pytorchs_messages(message, expected):

@@ -6,7 +6,7 @@ import os
 import struct
 from typing import Any, NamedTuple
 
-DRIVER_LIBRARY = "libcuda.so.1"
+DRIVER_LIBRARY, KIND = "libcuda.so.1", "cuda"
 
 _NVML_LIBRARY = "libnvidia-ml.so.1"
 _MOST_PROCESSES = 256
@@ -32,10 +32,17 @@ _Processes, _Memory = _Process * _MOST_PROCESSES, ctypes.c_ulonglong * 3
 def card_use(device: str) -> CardUse | None:
     """For a device such as `cuda:0`, which a framework has already started. None if the driver cannot be asked now."""
     kind, _, number = device.partition(":")
-    if kind != "cuda" or _driver() is None:
+    if kind != KIND or _driver() is None:
         return None
     handle = _nvml_handle(int(number), os.getpid())
     return (handle and _from_nvml(handle)) or _from_runtime(int(number))
+
+
+def current_device() -> str:
+    number = ctypes.c_int()
+    if _driver() and _runtime():
+        _runtime().cudaGetDevice(ctypes.byref(number))
+    return f"{KIND}:{number.value}"
 
 
 @functools.cache

@@ -13,11 +13,14 @@ def figures_of(error: BaseException) -> OutOfMemory | None:
     if (said := frameworks.failed_allocation(error)) is None or said.device == HOST:
         return said
     uses = frameworks.device_counters().read_with_driver()
-    device = said.device or max(uses, key=lambda name: uses[name].reserved, default=HOST)
-    if said.reserved is not None or (use := uses.get(device)) is None:
-        return replace(said, device=device)
-    # Unwinding has since freed the step's temporaries, but only into the allocator's cache.
+    unused = cuda_driver.current_device() if said.device == cuda_driver.KIND else HOST
+    device = said.device if ":" in said.device else max(uses, key=lambda name: uses[name].reserved, default=unused)
+    if said.reserved is not None:
+        return said
     card = cuda_driver.card_use(device)
+    if (use := uses.get(device)) is None:  # there may have been no room even for a context
+        return OutOfMemory(device, said.requested, card.capacity, card.free, driver=0) if card else OutOfMemory(device)
+    # Unwinding has since freed the step's temporaries, but only into the allocator's cache.
     return replace(
         said,
         device=device,

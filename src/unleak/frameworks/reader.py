@@ -74,7 +74,7 @@ class Reader:
 
     @classmethod
     def failed_allocation(cls, message: str) -> OutOfMemory:
-        """The figures in one of its out-of-memory errors. The device is empty if the message names none."""
+        """The figures in one of its out-of-memory errors. Its device has only as much as the message says."""
         return OutOfMemory("")
 
     def shape(self, cls: type) -> Shape | None:

@@ -54,8 +54,10 @@ def _is_overhead(nest: NestRecord, growth: Growth, explained: list[Growth]) -> b
     is_unwritten = growth.is_metered and nest.summaries[-1].unexplained.get(RESIDENT, 0) < 0
     if is_unwritten and gain < sum(other.history[-1][1] * _share_on(HOST, other) for other in others):
         return True
-    # Allocators and extensions add to any leak.
-    rest = on_host + thresholds.BOOKKEEPING_SHARE * (sum(other.trend.gain for other in others) - on_host)
+    # Allocators and extensions add to any leak. A thread that uses a GPU also has much native state on the host.
+    has_threads = any(nest.drafts[other.key].finding.kind is Kind.STRANDED_THREAD for other in others)
+    share = 1 if has_threads else thresholds.BOOKKEEPING_SHARE
+    rest = on_host + share * (sum(other.trend.gain for other in others) - on_host)
     return is_nameless and gain < MOST * rest and growth is not explained[0]
 
 

@@ -87,8 +87,8 @@ def _gain(levels: dict[int, int]) -> int:
     if (trend := estimate(points)).answer is Answer.GROWS:
         return int(trend.gain)
     rises = [after.value - before.value for before, after in itertools.pairwise(points)]
-    rises = rises[:-1] or rises  # the error has cut the last step short
-    return int(max(min(rises, default=0), 0) * len(rises))
+    del rises[-1:]  # the error has cut the last step short
+    return int(max(min(rises), 0) * len(rises)) if len(rises) > 1 else 0  # one rise is warm-up
 
 
 def _taken(error: OutOfMemory) -> dict[ErrorCause, int]:
@@ -125,7 +125,7 @@ def _words(error: OutOfMemory, cause: ErrorCause, amount: str, has_grown: bool, 
     if cause is ErrorCause.OTHER_PROCESS:
         why = f"The cause is another process: others had {amount} of the card."
         return why, "`nvidia-smi` lists them. Stop them, or choose a free card with `CUDA_VISIBLE_DEVICES`."
-    why = "The cause is a step that is too large: nothing had grown or was wasted that would have made room."
+    why = "The cause is a step that is too large: no steady growth and no waste explain it."
     return why, "Use a smaller batch. `unleak peak` shows what a step needs, and what could be freed earlier."
 
 

@@ -24,7 +24,6 @@ SIGNS = ("out of memory", _ON_HOST)
 
 
 def failed_allocation(message: str) -> OutOfMemory:
-    """Its device is empty if the message names none."""
     figures: dict[str, Any] = {name: _size(message, patterns) for name, patterns in _FIGURES.items()}
     if _ON_HOST in message:
         return OutOfMemory(HOST, figures["requested"])
@@ -33,7 +32,8 @@ def failed_allocation(message: str) -> OutOfMemory:
     if (figures["allowed"] or 0) >= (figures["capacity"] or 0):  # the async allocator's way to say that there is none
         figures["allowed"] = None
     index = re.search(r"(?:GPU|on device) (\d+)", message)
-    device = f"{'xpu' if message.startswith('XPU') else 'cuda'}:{index[1]}" if index else ""
+    kind = "xpu" if message.startswith("XPU") else "cuda" if index or "CUDA" in message else ""
+    device = f"{kind}:{index[1]}" if index else kind
     return OutOfMemory(device, reserved=reserved, **figures)
 
 
