@@ -31,6 +31,14 @@ import ctypes
 driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
 assert driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value
 """
+# PyTorch aborts if Python exits while its device thread is still cleaning up after backward, and nothing tells when that
+# is over. On the stand-in no kernel is there to wait for, so a plain run often gets to its exit that soon.
+_UNHURRIED = """
+import runpy, sys, time, torch
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+time.sleep(0.3)
+"""
 _USES_GPU = {
     "torch": "import torch; assert torch.cuda.is_available()",
     "jax": "import jax; assert jax.devices('cuda')",
@@ -177,6 +185,7 @@ class Bench:
         _seconds_for(self.device)
         saving = [] if subcommand == "fix" else ["--json", "report.json"]
         launcher = ["-m", "unleak", subcommand, *saving, *options] if watched else []
+        launcher = launcher or ["-c", _UNHURRIED] * IS_STAND_IN
         command = [*launcher, str(PROGRAMS / program), self.device, *map(str, arguments)]
         self.runs.append(Run(command, self._folder / name, self.variables, self.popen))
         return self.runs[-1]
