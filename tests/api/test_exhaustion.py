@@ -42,7 +42,7 @@ def test_the_largest_holders_are_listed_even_on_the_first_step(workspace, device
     )
 
 
-@pytest.mark.parametrize(("stored", "cause"), [("bytearray(5_000_000)", "leak"), ("step", "large-step")])
+@pytest.mark.parametrize(("stored", "cause"), [("bytearray(5_000_000)", "leak"), ("bytearray(100_000)", "large-step")])
 @pytest.mark.parametrize("way", ["run", "watch"])
 def test_the_cause_on_the_host(workspace, way, stored, cause):
     source = f"""

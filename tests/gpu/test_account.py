@@ -36,6 +36,14 @@ def test_the_counters_are_read_without_the_allocators_lock(bench, setting):
     assert run.stdout == "equal\n"
 
 
+def test_counters_that_cannot_be_read_leave_the_rest_working(bench):
+    leaky, healthy = (run_alone(bench, "own_allocator.py", way, name=way) for way in ("leaky", "healthy"))
+    finding = the_finding(leaky)
+    assert (finding["kind"], finding["devices"]["cuda:0"]) == ("kept-graph", pytest.approx(2 * MIB, rel=0.01))
+    assert finding["proved_bytes"] > 50 * MIB and healthy.report["verdict"] == "clean"
+    assert ["counters of GPU memory could not be read" in limit for limit in limits(leaky)] == [True]
+
+
 def test_a_leak_outside_the_allocator(bench):
     leaky, healthy = (run_alone(bench, "driver_blocks.py", way, name=way) for way in ("leaky", "healthy"))
     assert_found(leaky, "leak", "driver-growth", "cuda:0", 8 * MIB)
@@ -44,6 +52,10 @@ def test_a_leak_outside_the_allocator(bench):
     for run, rate in ((leaky, 8 * MIB), (healthy, 0)):
         rates = {each["measure"]: each["bytes_per_step"] for each in run.report["watched"][0]["devices"]}
         assert rates == {"allocated": 0, "reserved": 0, "driver": pytest.approx(rate, rel=0.05)}
+
+
+def test_a_leak_outside_the_allocator_that_begins_late(bench):
+    assert_found(run_alone(bench, "driver_blocks.py", "leaky", 1000), "leak", "driver-growth", "cuda:0", 8 * MIB)
 
 
 @pytest.mark.parametrize("others", [0, 100])

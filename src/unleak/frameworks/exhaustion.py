@@ -12,11 +12,11 @@ def figures_of(error: BaseException) -> OutOfMemory | None:
     """None if it is no out-of-memory error. The judge adds the cause."""
     if (said := frameworks.failed_allocation(error)) is None or said.device == HOST:
         return said
+    if said.reserved is not None:
+        return said
     uses = frameworks.device_counters().read_with_driver()
     unused = cuda_driver.current_device() if said.device == cuda_driver.KIND else HOST
     device = said.device if ":" in said.device else max(uses, key=lambda name: uses[name].reserved, default=unused)
-    if said.reserved is not None:
-        return said
     card = cuda_driver.card_use(device)
     if (use := uses.get(device)) is None:  # there may have been no room even for a context
         return OutOfMemory(device, said.requested, card.capacity, card.free, driver=0) if card else OutOfMemory(device)

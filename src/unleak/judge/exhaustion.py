@@ -35,6 +35,8 @@ def with_cause(report: Report, error: OutOfMemory) -> Report:
 
 def explained(error: OutOfMemory, findings: Sequence[Finding], loops: Sequence[WatchedLoop]) -> OutOfMemory:
     shortfall = _shortfall(error)
+    if error.requested is None:  # any growth would cover that, so it has to be large by itself
+        shortfall = int(CARD_SHARE * (error.capacity or max((n for loop in loops for _, n in loop.history), default=0)))
     growth = _growth_found(error.device, findings) or _growth_in_levels(error.device, loops)
     grown = Counter({cause: nbytes for cause, nbytes in growth.items() if nbytes >= max(shortfall, MAJOR_GAIN)})
     least = max(shortfall, CARD_SHARE * (error.allowed or error.capacity or 0), 1)
@@ -110,7 +112,8 @@ def _in_allocator(error: OutOfMemory) -> int:
 def _words(error: OutOfMemory, cause: ErrorCause, amount: str, has_grown: bool, is_found: bool) -> tuple[str, str]:
     """Why memory ran out, and what to do. The second is empty where a finding says that."""
     if cause is ErrorCause.LEAK:
-        why = f"The cause is a leak: the loop had added {amount}, without which it would have fitted."
+        fits = ", without which the allocation would have fitted" * (error.requested is not None)
+        why = f"The cause is a leak: the loop had added {amount}{fits}."
         return why, "" if is_found else "Run it with a smaller batch, so that it lasts for unleak to name the line."
     if cause is ErrorCause.FRAGMENTATION:
         pieces = size(error.reserved - error.allocated) if error.reserved and error.allocated else amount

@@ -63,8 +63,10 @@ class ProcessJudge:
             report, doubt = about_snapshots(report, self.assessment)
         else:
             report, doubt = without_snapshots(coverage, self.assessment)
-        report = conclude(with_cause(report, status.out_of_memory) if status.out_of_memory else report, [doubt])
-        error, (report, doubt) = report.out_of_memory, about_unwatched_time(report, coverage, self.assessment)
+        if status.out_of_memory:
+            report = with_cause(report, status.out_of_memory)
+        error, report = report.out_of_memory, conclude(report, [doubt])
+        report, doubt = about_unwatched_time(report, coverage, self.assessment)
         report = conclude(report, [doubt or report.reason])
         if status.collected and status.collected.cycles:  # --collect keeps freeing the memory, so it will not run out
             report = replace(report, steps_left=None, seconds_left=None)

@@ -12,7 +12,7 @@ from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST
 from unleak.judge.history import LoopHistory, growing, is_unbroken, keeps_up
 from unleak.protocol import ALLOCATED, NATIVE, RESIDENT, Growth, Summary
-from unleak.series import Point, slope, straight_floor
+from unleak.series import Point, estimate, slope, straight_floor
 from unleak.thresholds import growth as thresholds
 from unleak.thresholds.judging import MAJOR_GAIN
 from unleak.thresholds.series import ENOUGH_RISES
@@ -65,7 +65,9 @@ def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
     device, part = (HOST, Portion.IN_USE) if meter in _LEAST_ON_HOST else split_row(meter)
     plain = metered(history, meter)
     floor = straight_floor(plain)  # it has none of the readings that other threads have lifted
-    for points in (plain, _with_orphans(history, meter), floor):
+    # A GPU's counters are exact, so a rise that began late counts from there, however long they were flat before.
+    late = [] if device == HOST else plain[estimate(plain).start + 1 :]
+    for points in (plain, _with_orphans(history, meter), floor, late):
         if not ((trend := growing(points, least_rate, least_gain)) and is_unbroken(points, trend)):
             continue
         if meter == ALLOCATED and points is not floor and _is_in_flight(history, points[trend.start :]):

@@ -56,7 +56,7 @@ def _without_lock(torch: Any) -> dict[int, DeviceUse] | None:
 def _with_lock(torch: Any, kind: str) -> dict[int, DeviceUse]:
     """For other allocators. Only that of a `MemPool` can want the GIL while it has the lock, so none may exist."""
     devices, ask = getattr(torch, kind), getattr(torch._C, f"_{kind}_memoryStats")
-    indices, pools = range(devices.device_count()), [devices.MemPool] if hasattr(devices, "MemPool") else []
+    indices, pools = range(devices.device_count()), _pool_classes(devices)
     references = sum(map(sys.getrefcount, pools))
     if pools and _has_instances(devices, references):
         raise RuntimeError("that could deadlock with the program's `MemPool`")
@@ -76,10 +76,16 @@ def _use(answer: dict[str, Any]) -> DeviceUse:
     return DeviceUse(allocated, 0, active - requested if requested else 0, reserved - allocated, fragments)
 
 
+@functools.cache
+def _pool_classes(devices: Any) -> list[type]:
+    """One list for all threads. Each thread's own would change the count of references, and set off a search."""
+    return [devices.MemPool] if hasattr(devices, "MemPool") else []
+
+
 @functools.lru_cache(maxsize=len(_KINDS))
 def _has_instances(devices: Any, references: int) -> bool:
     """Each instance adds to the `references` of its class, so the heap is searched only when those have changed."""
-    return any(issubclass(type(obj), devices.MemPool) for obj in gc.get_referrers(devices.MemPool))
+    return any(issubclass(type(obj), devices.MemPool) for obj in gc.get_referrers(*_pool_classes(devices)))
 
 
 @functools.cache
