@@ -36,7 +36,7 @@ def test_wrong_usage_is_one_line_before_the_program_starts(workspace, arguments,
     assert message in outcome.stderr
 
 
-@pytest.mark.parametrize(("body", "status"), [("kept.append(batch())", 3), ("batch()", 0)])
+@pytest.mark.parametrize(("body", "status"), [("kept.append(batch())", 3), ("model(batch())", 0)])
 def test_strict_fails_on_growth(workspace, body, status):
     assert workspace.diagnose(f"kept = []\nfor step in range(15):\n    {body}", "--strict").status == status
 
