@@ -97,8 +97,7 @@ class Pacer:
         if loop.levels is None:
             return True
         step, level = loop.levels.when_due
-        # The extra steps allow for unleak's own notes, which would otherwise start a burst too late to finish it.
-        return loop.levels.latest[-1] - level < pacing.IDLE_RATE * (loop.levels.step - step + pacing.BURST_GAP)
+        return loop.levels.latest[-1] - level < pacing.IDLE_RATE * max(loop.levels.step - step, pacing.BURST_GAP)
 
     def can_count(self, costs: Costs, loop: TracedLoop | None, credit: float = Credit.FIRST_VERDICT) -> bool:
         return self.last_step > 0 or is_affordable(costs.counting, credit, loop.nest.seconds if loop else 0.0)
