@@ -118,8 +118,9 @@ def test_a_new_stream_at_every_step(bench):
     assert finding["devices"]["cuda:0"] > MIB and "unleak native" not in leaky.stderr
 
 
-def test_the_private_pools_of_ever_more_graphs(bench):
-    pools, *others = run_twins(bench, "new_graphs.py").report["findings"]
+@pytest.mark.parametrize("input_size", [0, 1 << 18], ids=["alone", "beside kept inputs"])
+def test_the_private_pools_of_ever_more_graphs(bench, input_size):
+    pools, *others = run_twins(bench, "new_graphs.py", input_size).report["findings"]
     assert (pools["severity"], pools["kind"]) == ("leak", "allocator-cache") and "leak" in blamed_source(pools)
     assert pools["devices"]["cuda:0"] == pytest.approx(12 * MIB, rel=0.1)
     assert [finding["proof"] for finding in others if "cannot see" in finding["proof"]] == []

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from unleak.device_memory import Portion
-from unleak.findings import Kind
+from unleak.findings import Kind, Severity
 from unleak.heap.shape import HOST
 from unleak.judge.nests import NestRecord
 from unleak.kinds import Trait
@@ -67,8 +67,11 @@ def _is_devices_overhead(nest: NestRecord, growth: Growth, others: list[Growth])
     if growth.part == Portion.IN_USE:
         graphs = [other for other in others if Trait.GRAPH in nest.drafts[other.key].finding.kind.traits]
         return gain < MOST * _gain_on(growth.device, graphs)
+    is_private = growth.part == Portion.CACHE and nest.drafts[growth.key].finding.severity is Severity.LEAK
+    if is_private or growth.part == Portion.OUTSIDE:  # the allocator cannot reuse either for the other leak
+        return False
     rest, use = _gain_on(growth.device, held), nest.moment.on_devices[growth.device]
-    return growth.part != Portion.OUTSIDE and rest > 0 and gain < max(rest, thresholds.CARD_SHARE * use.capacity)
+    return rest > 0 and gain < max(rest, thresholds.CARD_SHARE * use.capacity)
 
 
 def _gain_on(device: str, growths: list[Growth]) -> float:
