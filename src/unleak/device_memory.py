@@ -23,6 +23,7 @@ class Portion(StrEnum):
     FRAGMENTS = "fragments"
     CACHE = "cache"
     OUTSIDE = "outside"
+    SEGMENTS = "segments"  # only the host has these
 
 
 class Measure(StrEnum):
@@ -60,7 +61,7 @@ class DeviceUse(NamedTuple):
 
     def parts(self, walked: int = 0) -> dict[Portion, int]:
         in_use, cache = self.allocated - self.rounding - walked, self.cached - self.fragments
-        found = zip(Portion, (in_use, self.fragments, cache, self.outside), strict=True)
+        found = zip(Portion, (in_use, self.fragments, cache, self.outside, None), strict=True)
         return {part: nbytes for part, nbytes in found if nbytes is not None}
 
 

@@ -64,13 +64,14 @@ class DeviceLevels:
 
 @dataclass(frozen=True)
 class WatchedLoop:
-    """The host's memory in use at the ends of a loop's steps."""
+    """The host's memory at the ends of a loop's steps."""
 
     loop: Loop
     history: tuple[tuple[int, int], ...] = ()  # (step, bytes in use)
-    bound: int | None = None  # the highest growth per step, after warm-up, that these readings allow
+    bound: int | None = None  # the highest growth per step, after warm-up, that these and `charged` allow
     bytes_per_step: int = 0  # if it grew steadily
     devices: tuple[DeviceLevels, ...] = ()
+    charged: tuple[tuple[int, int], ...] = ()  # (step, bytes that the system charges)
 
     @property
     def memories(self) -> tuple["WatchedLoop | DeviceLevels", ...]:
@@ -83,6 +84,20 @@ class WatchedLoop:
     @property
     def widest_bound(self) -> int | None:
         return None if self.bound is None else max(memory.bound or 0 for memory in self.memories)
+
+
+@dataclass(frozen=True)
+class HostAccount:
+    """What the system charges a process on the host, and the five parts that add up to it. In bytes."""
+
+    charged: int
+    held: int  # by variables that unleak can name
+    unknown: int  # in use, with no known holder. It includes the next two where they are None
+    free: int | None  # but kept by the allocator
+    outside: int | None  # any allocator, in private mappings
+    segments: int  # of shared memory, which the process has made and does not map
+    files: int  # resident pages of mapped files. `top` counts them too, but the system can drop them
+    step: int = 0
 
 
 @dataclass(frozen=True)
@@ -235,6 +250,9 @@ class OutOfMemory:
     cause: ErrorCause = ErrorCause.LARGE_STEP
     explanation: str = ""
     fix: str = ""
+    # If it was killed, and so raised no error.
+    resident: int | None = None  # at the last reading
+    location: Location | None = None  # where its main thread was when its memory last rose
 
 
 @dataclass(frozen=True)
@@ -285,6 +303,7 @@ class Report:
     processes: tuple[Process, ...] = ()
     holders_now: tuple[Holder, ...] = ()  # the largest, when `unleak attach` left without a finding
     out_of_memory: OutOfMemory | None = None  # if such an error ended the program
+    accounts: tuple[HostAccount, ...] = ()  # at the first and the last snapshot of `loop`
 
     @property
     def bytes_per_second(self) -> int:

@@ -63,7 +63,8 @@ class Kind(StrEnum):
     # Memory that no Python object holds: snapshot/explain.py and native/.
     NATIVE_GROWTH = "native-growth", Severity.LEAK
 
-    # A GPU's memory that is in no array: snapshot/device_growth.py.
+    # Memory that is in no array: snapshot/host_growth.py, and snapshot/device_growth.py for a GPU.
+    SHARED_SEGMENTS = "shared-segments", Severity.LEAK
     DRIVER_GROWTH = "driver-growth", Severity.LEAK
     FRAGMENTATION = "fragmentation", Severity.LEAK
     ALLOCATOR_CACHE = "allocator-cache", Severity.NOTE

@@ -1,7 +1,7 @@
 """Every message that passes between unleak's processes.
 
     supervisor -> agent        Settings (at the start), Judged, Crowded, Request
-    agent -> supervisor        Status, Counted, SnapshotTaken, Fulfilled, Ended
+    agent -> supervisor        StackLayout, Status, Counted, SnapshotTaken, Fulfilled, Ended
     supervisor <-> snapshot    Walk, Summary; Explain, Explained; Prove, Proved
                                Walk, Used (where it was taken as backward began)
     snapshot <-> proof         Trial, Freed
@@ -17,15 +17,15 @@ from enum import StrEnum
 from typing import Generic, NamedTuple, TypeVar
 
 from unleak.device_memory import DeviceUse, split_row
-from unleak.findings import Collected, Finding, Holder, Location, OutOfMemory
+from unleak.findings import Collected, Finding, Holder, HostAccount, Location, OutOfMemory
 from unleak.heap.shape import HOST, Role
 from unleak.heap.skips import SkipCounts
+from unleak.host_memory import Pages
 from unleak.series import Trend
 
 T = TypeVar("T")
 
 NATIVE = 0  # the key of the host's growth that no site explains
-ALLOCATED, RESIDENT = "allocated", "resident"  # a summary's meters of the host. The others are rows of a GPU
 NATIVE_COMMAND = "unleak native -- python PROGRAM"  # in advice, where the supervisor puts the real command
 
 
@@ -111,7 +111,7 @@ class LoopState:
     levels: tuple[tuple[int, int], ...] = ()  # (iteration, bytes in use at its end, on the host and all GPUs)
     function: str = ""  # the name of that function
     last_line: int = 0
-    # If there are GPUs: the same for the host alone, and for each of their measures.
+    # The same for what the system charges. If there are GPUs, also for the host alone and each of their measures.
     levels_apart: dict[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)
 
 
@@ -122,6 +122,17 @@ class Copied(NamedTuple):
     kind: str
     length: int
     bytes: int
+
+
+class StackLayout(NamedTuple):
+    """The addresses and offsets by which `process/remote_stack.py` reads one thread's stack from outside."""
+
+    thread: int
+    to_frame: tuple[int, ...]
+    in_frame: tuple[int, int]  # its code and its caller
+    in_code: tuple[int, int, int, int, int]  # the type's address. Then the file, line table, first line and bytecode
+    in_text: tuple[int, int]  # the characters of a string that is ASCII, and of one that is not
+    other_folders: tuple[str, ...]  # whose code is not the program's
 
 
 @dataclass(frozen=True)
@@ -136,6 +147,7 @@ class Status:
     largest_holders: tuple[Holder, ...] = ()
     out_of_memory: OutOfMemory | None = None  # without its cause
     flat_seconds: int = 0
+    unseen_gain: int = 0  # bytes by which memory kept rising after the agent's last look at the steps
     imported_at: float = 0.0  # by the machine's monotonic clock, when the latest import was noticed
     ended_at: float = math.inf
     unseen_nodes: int = 0  # that the main thread has recorded since it was first not followed
@@ -197,6 +209,7 @@ class Moment:
     is_well_traced: bool = True  # the window has seen enough whole steps to tell how one leads to the next
     step_began: int | None = None  # the framework's node counter when the pacer's latest iteration began
     collections: int = 0  # by --collect, so far
+    on_host: Pages = field(default_factory=Pages)
     on_devices: dict[str, DeviceUse] = field(default_factory=dict)
     is_concurrent: bool = False  # other steps may be under way
     idle_machine_seconds: float = 0.0  # how long it would have taken on an idle machine. It ranks the nests
@@ -229,6 +242,10 @@ class Totals(NamedTuple):
     witnesses: tuple[Witness, ...] = ()  # a sample of its nodes or tapes
     is_library_call: bool = False  # it is a root, and has the variables of a library's function
 
+    @property
+    def on_host(self) -> int:
+        return self.total - sum(nbytes for device, nbytes in self.buffers.items() if device != HOST)
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -240,10 +257,15 @@ class Summary:
     skips: SkipCounts = field(default_factory=dict)
     uncounted: int | None = None  # all memory in use, on any device, beyond the sites
     small_objects: int = 0  # bytes in Python's own allocator, if they are known and not already in `unexplained`
+    account: HostAccount | None = None
+
+    @property
+    def roots(self) -> list[Totals]:
+        return [site for site in self.sites.values() if site.parent is None]
 
     @property
     def walked_bytes(self) -> int:
-        return sum(site.total for site in self.sites.values() if site.parent is None)
+        return sum(site.total for site in self.roots)
 
 
 class Gain(NamedTuple):
@@ -273,7 +295,8 @@ class Growth:
     is_temporary: bool = False  # it grew through the loop's first pass, and was then freed
     witnesses: tuple[Witness, ...] = ()
     gained_orphans: dict[int, int] = field(default_factory=dict)  # for native growth: objects gained, by site
-    row: str = ""  # if it is one of a GPU's account
+    row: str = ""  # of a GPU's account, or one of the host's that is not memory in use
+    beside: tuple["Growth", ...] = ()  # for the host's fragments: the holders that gain items meanwhile
     meter_share: float = 1.0  # for native growth: its share of all that the allocator has gained
 
     @property
@@ -310,10 +333,12 @@ class Draft:
     hides_memory: bool = False  # it probably also owns the growth that only total memory shows
     absorbs_orphans: bool = False  # it probably also owns the orphans that pile up
     is_state: bool = False  # data that each step replaces with more, to work on: not a store that only fills
-    is_librarys_garbage: bool = False  # cycles of a library's objects alone, which the collector frees
+    last_step: int | None = None  # for such data: the step at which its loop will end, if that shows
+    is_librarys_garbage: bool = False  # a library's entries that go with cycles which the collector will free
     awaits_backward: bool = False  # the program has a line that runs backward, and has not come to it yet
     is_global: bool = False  # its root is a global variable
     is_library_call: bool = False  # or a variable of a library's function
+    pinned_by: int | None = None  # for the host's fragments: the key of the growth whose items lie between them
     real_share: float = 1.0  # of the growth. The rest is old memory that the walk had skipped, or has replaced such
 
 

@@ -40,6 +40,11 @@ class Trend(NamedTuple):
     low: float = 0.0
     high: float = 0.0
 
+    @property
+    def steady_gain(self) -> float:
+        """Without any jump."""
+        return min(self.gain, self.rate * self.steps)
+
     def scaled(self, factor: float) -> "Trend":
         """The rate and its interval, in another unit."""
         return self._replace(rate=self.rate * factor, low=self.low * factor, high=self.high * factor)
@@ -260,14 +265,21 @@ def _swings(points: Sequence[Point]) -> list[float]:
 
 
 def _without_spike(points: list[Point]) -> list[Point]:
-    """A lone high point says nothing of the usual swing, and would hide any growth that is smaller."""
+    """One short stay at a high level says nothing of the usual swing, and would hide any growth that is smaller."""
     swings = _swings(points)
-    *_, usual, highest = sorted(swings)
-    spike = swings.index(highest)
-    others = points[:spike] + points[spike + 1 :]
-    if len(points) < thresholds.SPIKE_POINTS:
-        usual = max(point.value for point in others) - min(point.value for point in others)
-    return others if len(others) > thresholds.ENOUGH_RISES and highest > thresholds.OUTLIER_FACTOR * usual else points
+    highest, is_dense = max(swings), len(points) >= thresholds.SPIKE_POINTS
+    first = end = swings.index(highest)
+    end += 1
+    while is_dense and first and swings[first - 1] > thresholds.SPIKE_LEVEL * highest:
+        first -= 1
+    while is_dense and end < len(points) and swings[end] > thresholds.SPIKE_LEVEL * highest:
+        end += 1
+    others = points[:first] + points[end:]
+    if len(others) <= max(thresholds.ENOUGH_RISES, end - first):
+        return points
+    values = [point.value for point in others]
+    usual = max(swings[:first] + swings[end:]) if is_dense else max(values) - min(values)
+    return others if highest > thresholds.OUTLIER_FACTOR * usual else points
 
 
 def _block_minima(points: Sequence[Point], swing: float) -> list[Point]:

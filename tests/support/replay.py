@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from unleak.host_memory import CHARGED
+
 
 @dataclass
 class Clock:
@@ -36,7 +38,7 @@ class Meters:
     in_use = allocated
 
     def step_level(self):
-        return self.allocated(), {}
+        return self.allocated(), {CHARGED: self.resident}
 
-    def unallocated_on_devices(self):
-        return 0
+    def drifting(self):
+        return self.resident

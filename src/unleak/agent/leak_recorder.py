@@ -29,6 +29,7 @@ from unleak.journal.lines import Line, Origins
 from unleak.protocol import Moment
 from unleak.snapshot.explain import Evidence
 from unleak.thresholds import pacing
+from unleak.thresholds.growth import LARGE_GAIN
 from unleak.thresholds.judging import MAJOR_GAIN
 
 _EARLY_SNAPSHOTS = 6  # of an outermost loop. They must still find the cycles that --collect would free
@@ -52,7 +53,9 @@ class JournalRecorder(TraceRecorder[_Notes]):
         self._may_have_imported = True  # code has run untraced since the frameworks were last looked for
 
     def on_call(self, frame: FrameType, code: Code | None) -> _Notes | None:
-        return self.agent.journal.lines_of(frame.f_code), self._line
+        if not (lines := self.agent.journal.lines_of(frame.f_code)):
+            self.agent.meters.segments.note_constants(frame.f_code.co_consts)
+        return lines, self._line
 
     def on_resume(self, frame: FrameType, code: Code, notes: _Notes) -> _Notes:
         lines, caller = notes[0], self._line
@@ -327,11 +330,14 @@ class LeakRecorder(JournalRecorder):
             {HOST: self.agent.meters.free, **rooms(devices)},
             len(counts) == counts.maxlen and self.tracer.is_open and not closing,
             counts[-2] if len(counts) > 1 and counts[-2] < now.nodes else None,
+            on_host=self.agent.meters.host(),
             on_devices=devices,
             is_concurrent=nest.is_concurrent,
             idle_machine_seconds=nest.idle_machine_seconds,
         )
-        has_grown = loop.levels is not None and loop.levels.gain >= MAJOR_GAIN
+        has_grown = loop.levels is not None and (
+            loop.levels.gain >= MAJOR_GAIN or loop.levels.largest_gain >= LARGE_GAIN
+        )
         is_early_work = moment.work > 0 and loop.iterations <= pacing.BURST_STEPS
         return Evidence(
             moment,

@@ -21,7 +21,7 @@ class Levels:
         self.rates: deque[float] = deque(maxlen=2)  # bytes per step, between the latest times that one was
         self.at_snapshots: deque[int] = deque(maxlen=pacing.BURST_SNAPSHOTS)
         self.is_rising = False  # at the latest snapshot
-        self.apart: dict[str, Levels] = {}  # if there are GPUs: the host's share, and each of their measures
+        self.apart: dict[str, Levels] = {}  # what the system charges, and see `Meters.step_level`
         self._steps, self._levels = (array("q", bytes(8 * _MOST_KEPT)) for _ in range(2))
         self._count = 0
         self._spacing = 1
@@ -47,6 +47,11 @@ class Levels:
     def gain(self) -> int:
         """Since the first reading."""
         return self.latest[-1] - self._levels[0]
+
+    @property
+    def largest_gain(self) -> int:
+        """Of this and of the series apart from it, since the first reading."""
+        return max(levels.gain for levels in (self, *self.apart.values()))
 
     def history(self) -> tuple[tuple[int, int], ...]:
         """Evenly spaced readings, with the highest and the latest."""

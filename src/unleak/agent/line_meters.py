@@ -1,4 +1,4 @@
-"""Which meters are read after each of the user's lines: malloc's, and each of a GPU's numbers once that has risen."""
+"""Which meters are read after each of the user's lines: malloc's, and that of any other row once it has risen."""
 
 import functools
 from collections.abc import Mapping
@@ -7,16 +7,20 @@ from unleak.agent.account import Credit
 from unleak.agent.levels import Levels
 from unleak.device_memory import Measure, Portion, row, split_row
 from unleak.heap.shape import HOST
+from unleak.host_memory import CHARGED, OUTSIDE, SEGMENTS
 from unleak.journal.gains import LineGains
 from unleak.journal.lines import Line
 from unleak.process.meters import Meters
+from unleak.thresholds.judging import MAJOR_GAIN
 from unleak.thresholds.pacing import LEAST_GROWTH, RISE_BYTES
 
 
 class LineMeters:
     def __init__(self, meters: Meters) -> None:
-        self.gains = {HOST: LineGains(meters.allocated, Credit.METERING_LINES)}  # and by the rows of the GPUs
+        self.gains = {HOST: LineGains(meters.allocated, Credit.METERING_LINES)}  # and by the other rows
         self._devices = meters.devices
+        self._on_host = {OUTSIDE: meters.outside, SEGMENTS: meters.segments.count}
+        self._segments = meters.segments
 
     def read(self, thread: int, line: Line | None) -> None:
         for gains in self.gains.values():
@@ -29,12 +33,18 @@ class LineMeters:
 
     def resume(self, thread: int, nest: int, levels: Levels | None) -> None:
         """Between steps."""
-        if levels and (risen := [name for name in _risen_rows(levels.apart) if name not in self.gains]):
+        if levels and (risen := [name for name in self._risen(levels) if name not in self.gains]):
             self.gains = self.gains | {name: self._new_gains(*split_row(name)) for name in risen}  # others may read it
         for gains in self.gains.values():
             gains.resume(thread, nest)
 
+    def _risen(self, levels: Levels) -> list[str]:
+        on_host = {OUTSIDE: levels.apart[CHARGED].gain - levels.gain, SEGMENTS: self._segments.latest}
+        return [name for name, gain in on_host.items() if gain >= MAJOR_GAIN] + _risen_rows(levels.apart)
+
     def _new_gains(self, device: str, part: str) -> LineGains:
+        if device == HOST:
+            return LineGains(self._on_host[row(device, Portion(part))], Credit.METERING_LINES)
         # Asking the driver takes hundreds of times as long, and the credit must last for whole steps.
         credit = Credit.COUNTING if part == Portion.OUTSIDE else Credit.METERING_LINES
         return LineGains(functools.partial(self._reading, device, part), credit)

@@ -27,6 +27,7 @@ from unleak.frameworks.launchers import process_name
 from unleak.heap import frames
 from unleak.heap.authors import Author
 from unleak.heap.young import Marker
+from unleak.process import remote_stack
 from unleak.protocol import Settings
 from unleak.snapshot.explain import Evidence
 from unleak.thresholds import pacing
@@ -63,6 +64,10 @@ class LoopAgent(Agent):
 
     def run_until_exit(self, top: FrameType | None) -> None:
         self.connection.snapshots.outlive_process()
+        with frameworks.AUTHORS.suppress(ImportError):
+            self.meters.segments.follow_shm_open()
+        if layout := remote_stack.own_layout():
+            self.connection.send(layout)
         atexit.register(lambda: self.finish(vars(sys).get("last_value")))
         self.start(top)
 
@@ -89,7 +94,12 @@ class LoopAgent(Agent):
             self._send_counts()
         self.stop()
         collected, flat_seconds = self._collecting and self._collecting.collected, int(self.windows.flat_seconds)
-        self.connection.update(collected=collected, flat_seconds=flat_seconds, ended_at=time.monotonic())
+        self.connection.update(
+            collected=collected,
+            flat_seconds=flat_seconds,
+            unseen_gain=self.windows.unseen_gain,
+            ended_at=time.monotonic(),
+        )
         if error is not None:
             self.connection.ended_by(error, self.journal)
         if self.stopper:

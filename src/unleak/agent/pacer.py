@@ -10,9 +10,11 @@ from unleak.agent.clock import Clock
 from unleak.agent.levels import Levels
 from unleak.agent.loops import TracedLoop
 from unleak.agent.schedule import Standing
+from unleak.host_memory import CHARGED
 from unleak.process.meters import Meters
 from unleak.series import Answer, Point, estimate
 from unleak.thresholds import pacing
+from unleak.thresholds.growth import LARGE_GAIN
 
 
 class Paced(Protocol):
@@ -88,6 +90,8 @@ class Pacer:
         """Whether the loop neither computes nor allocates, like one that reads options or fills a small list."""
         if loop.parent and not loop.has_worked and loop.iterations < pacing.FIRST_STEP + pacing.BURST_GAP:
             return True  # most such loops have a few items, and their first steps say little
+        if loop.levels and loop.levels.largest_gain >= LARGE_GAIN and (loop.parent is None or loop.passes == 1):
+            return self._is_waiting(loop) and not _is_growing(loop)  # a little at each step has added up
         if self._is_waiting(loop):
             return not _is_growing(loop)
         is_lazy = loop.span.header != loop.span.end and frameworks.is_lazy()
@@ -129,7 +133,8 @@ class Pacer:
             return False
         loop.nest.snapshots += 1
         levels.is_rising = _has_risen(loop, levels, readings=1)
-        levels.at_snapshots.append(levels.latest[-1])
+        for each in (levels, levels.apart[CHARGED]):
+            each.at_snapshots.append(each.latest[-1])
         loop.schedule.last = loop.iterations
         for outer in loop.outer_loops():
             if outer.timing.seen < pacing.FIRST_STEP and not (outer.snapshots or outer.schedule.is_outer):
@@ -169,6 +174,7 @@ class Pacer:
         if levels.fall > known_rate * pacing.BURST_STEPS:  # a few snapshots do not show how a sawtooth drifts
             known_rate = 0.0
         is_faster = _has_risen(loop, levels, pacing.RISES, pacing.FASTER_FACTOR * known_rate)
+        is_faster = is_faster or _is_charged_more(levels)
         if schedule.extras and not is_due_soon and (is_faster or (has_levelled and not is_light(loop))):
             schedule.extras -= self._take(loop, levels)
             levels.is_rising = is_faster
@@ -260,11 +266,19 @@ def _has_risen(loop: TracedLoop, levels: Levels, readings: int, rate: float = 0.
     return min(list(levels.latest)[-readings:]) > max(levels.at_snapshots) + least
 
 
+def _is_charged_more(levels: Levels) -> bool:
+    """Whether resident memory has begun to rise since the latest snapshots, where the memory in use may not show it."""
+    charged = levels.apart[CHARGED]
+    before = charged.at_snapshots
+    return min(charged.latest) - before[-1] > max(pacing.LEAST_RESIDENT_GROWTH, (before[-1] - before[0]) / pacing.RISES)
+
+
 def _is_growing(loop: TracedLoop) -> bool:
     if loop.levels is None or (loop.parent is not None and loop.lineage()[-1].span.is_call):
         return False
-    readings = [Point(*reading) for reading in loop.levels.history()]
-    return estimate(readings, pacing.IDLE_RATE, pacing.WAITING_NOISE).answer is Answer.GROWS
+    in_use, charged = ([Point(*reading) for reading in s.history()] for s in (loop.levels, loop.levels.apart[CHARGED]))
+    trends = estimate(in_use, pacing.IDLE_RATE, pacing.WAITING_NOISE), estimate(charged, noise=LARGE_GAIN)
+    return any(trend.answer is Answer.GROWS for trend in trends)
 
 
 def _can_trace(loop: TracedLoop, credit: float) -> bool:

@@ -1,6 +1,8 @@
 """Reads the memory in use as time passes, and decides when a thread that is not being traced gets a new window."""
 
+import operator
 import time
+from collections.abc import Callable
 
 from unleak.agent.account import Credit, is_affordable
 from unleak.agent.clock import Clock
@@ -20,6 +22,15 @@ class WindowPolicy:
         self._threshold = pacing.LEAST_GROWTH
         self._meter_cost = 0.0
         self._is_new = False
+        self._below: tuple[int, int] | None = None  # the peaks since memory fell far below `_peaks`, if it has
+        self._fell_at, self._patience = 0.0, pacing.LEVEL_SECONDS
+        self._large_rises = 0  # since the last window
+
+    @property
+    def unseen_gain(self) -> int:
+        """What memory has gained since the last window, if it was still rising bit by bit, and did not just jump."""
+        is_rising = self._large_rises >= pacing.RISES and not (self._below or self._has_levelled())
+        return self._growth() if is_rising else 0
 
     def are_meters_due(self) -> bool:
         """On a fragmented heap, asking malloc takes milliseconds."""
@@ -34,14 +45,16 @@ class WindowPolicy:
         """Growth during a window is seen by its snapshots, and so is no reason for another window."""
         self._meters.refresh(with_free=is_tracing or is_counting)
         started = self._clock.thread_time()
-        levels = (self._meters.in_use(), self._meters.resident + self._meters.unallocated_on_devices())
+        levels = (self._meters.in_use(), self._meters.drifting())
         self._meter_cost = self._clock.thread_time() - started
         before, self._last_read = self._last_read, self._clock.monotonic()
-        if levels[0] > self._peaks[0]:
-            self._last_rise = self._last_read
-        self._peaks = levels if self._is_new else (max(levels[0], self._peaks[0]), max(levels[1], self._peaks[1]))
+        is_large = max(map(operator.sub, levels, self._peaks)) >= pacing.LEAST_GROWTH
+        if is_large or levels[0] > self._peaks[0]:
+            self._last_rise, self._large_rises = self._last_read, self._large_rises + is_large
+        self._peaks = levels if self._is_new else _each(max, levels, self._peaks)
+        self._forget_spike(levels)
         if is_tracing or self._is_new:
-            self._known, self._is_new = self._peaks, False
+            self._known, self._is_new, self._large_rises = self._peaks, False, 0
         elif self._growth() < pacing.LEAST_GROWTH and not is_counting:
             self.flat_seconds += self._last_read - before
 
@@ -54,11 +67,8 @@ class WindowPolicy:
         self._first_closed = self._first_closed or closed_at
         is_rested = now - closed_at >= min(pacing.REST_SHARE * (now - self._started), pacing.LONGEST_REST)
         is_allowed = is_rested and self.can_afford(Credit.WINDOWS)
-        has_levelled = now - self._last_rise > max(
-            pacing.LEVEL_SECONDS,
-            pacing.LEVEL_SHARE * (now - self._first_closed),
-            pacing.LEVEL_BACKOFF * (self._last_opened - self._last_rise),
-        )
+        if (has_levelled := self._has_levelled()) and not expects_growth:  # a jump must not hide a later leak
+            self._threshold = min(self._threshold, pacing.LEAST_RESIDENT_GROWTH)
         if is_behind and self._threshold > pacing.LEAST_GROWTH:
             if not has_levelled:  # the growth is among the snapshots that wait, so the room that is left is for its end
                 return False
@@ -67,8 +77,37 @@ class WindowPolicy:
         elif not ((is_allowed and growth >= pacing.LEAST_GROWTH) or (expects_growth and has_levelled)):
             return False
         self._last_opened = now
-        self._known = self._peaks
+        self._known, self._large_rises = self._peaks, 0
         return True
+
+    def _forget_spike(self, levels: tuple[int, int]) -> None:
+        """Once memory has stayed far below its peak for a while, growth is measured from there.
+
+        The while doubles each time, so that the teeth of a sawtooth soon stop passing for spikes.
+        """
+        below = _each(max, levels, self._below or levels)
+        if max(map(operator.sub, self._peaks, below)) < pacing.LEAST_RESIDENT_GROWTH:
+            self._below = None
+        elif self._below is None:
+            self._below, self._fell_at = below, self._last_read
+        elif self._last_read - self._fell_at < self._patience:
+            self._below = below
+        else:
+            self._peaks, self._known, self._below = below, _each(min, below, self._known), None
+            self._threshold = min(self._threshold, pacing.LEAST_RESIDENT_GROWTH)
+            self._patience *= pacing.BACKOFF
+
+    def _has_levelled(self) -> bool:
+        now = self._clock.monotonic()
+        return now - self._last_rise > max(
+            pacing.LEVEL_SECONDS,
+            pacing.LEVEL_SHARE * (now - self._first_closed),
+            pacing.LEVEL_BACKOFF * (self._last_opened - self._last_rise),
+        )
 
     def _growth(self) -> int:
         return max(self._peaks[0] - self._known[0], self._peaks[1] - self._known[1] - pacing.LEAST_RESIDENT_GROWTH)
+
+
+def _each(choose: Callable[[int, int], int], one: tuple[int, int], other: tuple[int, int]) -> tuple[int, int]:
+    return choose(one[0], other[0]), choose(one[1], other[1])

@@ -15,7 +15,7 @@ N = TypeVar("N", bound=cst.CSTNode)
 Statement = cst.SimpleStatementLine | cst.BaseCompoundStatement
 Loop = cst.For | cst.While
 
-_MODULES = MODULES | {name: name for name in ("dataclasses", "functools", "gc")}
+_MODULES = MODULES | {name: name for name in ("ctypes", "dataclasses", "functools", "gc")}
 _MODULE_NAME = re.compile(rf"(?<![\w.])(?:{'|'.join(_MODULES)}|unleak(?:\.\w+)?)(?=\.)")
 _ATOMS = (cst.Name, cst.Attribute, cst.Call, cst.Subscript)
 

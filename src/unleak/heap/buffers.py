@@ -2,6 +2,7 @@
 
 import bisect
 from collections import defaultdict
+from collections.abc import Iterator
 
 from unleak.heap.shape import Buffer, Shape
 
@@ -23,6 +24,10 @@ class Buffers:
                 return False
         self._sizes[start] = buffer.nbytes
         return True
+
+    def on(self, device: str) -> Iterator[range]:
+        """The addresses of the buffers that have been counted there."""
+        return (range(at, at + nbytes) for (place, at), nbytes in self._sizes.items() if place == device and at > 0)
 
     def seal(self) -> None:
         self._starts = sorted(start for start in self._sizes if start[1] > 0)

@@ -61,7 +61,7 @@ class Heap:
         self._namespaces: list[object] = []
         self._queue: deque[tuple[Site, list[object]]] = deque()
         self._graphs: dict[tuple[Site, str], list[tuple[object, object]]] = {}
-        self._buffers = Buffers()
+        self.buffers = Buffers()
         self._borrowed: list[tuple[Site, object, Buffer]] = []
 
     def __contains__(self, obj: object) -> bool:
@@ -134,7 +134,7 @@ class Heap:
         """Reads the references of `obj`, each with its label."""
         try:
             shape = self.shape(obj)
-            loans = [(LOAN, lender) for lender in self._buffers.lenders(shape, shape.buffer(obj))]
+            loans = [(LOAN, lender) for lender in self.buffers.lenders(shape, shape.buffer(obj))]
             return all_edges(shape, obj, self._skipped_in(obj)) + loans
         except Exception as error:  # an object that cannot be read is a leaf
             if self.authors.program_frames(error):
@@ -150,7 +150,7 @@ class Heap:
         for obj in young:
             if (shape := self.shape(obj)).role is Role.ARRAY:
                 with contextlib.suppress(RuntimeError, KeyError):  # it has no data
-                    self._buffers.offer(shape, obj)
+                    self.buffers.offer(shape, obj)
 
     def walk(self, tiers: Iterable[list[Root]]) -> None:
         """Visits all that the roots reach, one tier after the other.
@@ -174,7 +174,7 @@ class Heap:
             if not self._graphs:
                 pending, loans = self._borrowed[loans:], len(self._borrowed)
                 self._follow_loans(pending)
-        self._buffers.seal()
+        self.buffers.seal()
         for site, _, buffer in self._borrowed:
             self._claim(site, buffer)
         self._borrowed.clear()
@@ -188,7 +188,7 @@ class Heap:
             table.clear()
         for objects in (self.roots, self.nodes, self._namespaces):
             objects.clear()
-        self._buffers = Buffers()
+        self.buffers = Buffers()
 
     def _drain(self) -> None:
         """The main loop: visits the objects of one site, and queues what they refer to under its child sites."""
@@ -359,13 +359,13 @@ class Heap:
             self._queue.append((site_at(self.sites, parent, label, shape.name, shape.role), objects))
 
     def _claim(self, site: Site, buffer: Buffer) -> None:
-        if self._buffers.claim(buffer):
+        if self.buffers.claim(buffer):
             site.buffers[buffer.device] = site.buffers.get(buffer.device, 0) + buffer.nbytes
 
     def _follow_loans(self, borrowed: list[tuple[Site, object, Buffer]]) -> None:
         found: dict[Site, _Found] = {}
         for site, obj, buffer in borrowed:
-            loans = [(LOAN, lender) for lender in self._buffers.lenders(self.shape(obj), buffer)]
+            loans = [(LOAN, lender) for lender in self.buffers.lenders(self.shape(obj), buffer)]
             self._follow(site, obj, loans, found.setdefault(site, {}), None)
         for site, lenders in found.items():
             self._enqueue(site, lenders)

@@ -124,6 +124,9 @@ class Assessment:
         steps = Counter({key: loop.iterations for key, loop in self._latest.moment.loops.items()})
         self._latest.proofs |= {key: (proof, steps) for key, proof in proofs.items()}
 
+    def note_ending(self, has_run_out: bool) -> None:
+        self._latest.has_run_out = has_run_out
+
     def forget(self) -> None:
         """Drop what was seen before the program began to mark its own steps."""
         self.nests.clear()

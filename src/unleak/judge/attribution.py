@@ -6,11 +6,12 @@ from dataclasses import replace
 from unleak.device_memory import Portion
 from unleak.findings import Kind, Severity
 from unleak.heap.shape import HOST
+from unleak.host_memory import FRAGMENTS, OUTSIDE, RESIDENT, SEGMENTS
 from unleak.judge.nests import NestRecord
 from unleak.kinds import Trait
-from unleak.protocol import RESIDENT, Growth
+from unleak.protocol import Growth
 from unleak.thresholds import judging as thresholds
-from unleak.thresholds.growth import MOST
+from unleak.thresholds.growth import LARGE_GAIN, MOST
 
 
 def attributed(nest: NestRecord) -> list[Growth]:
@@ -45,20 +46,36 @@ def _with_native_owned(nest: NestRecord, explained: list[Growth]) -> list[Growth
 def _is_overhead(nest: NestRecord, growth: Growth, explained: list[Growth]) -> bool:
     """Whether it has no holder to name, and is small beside the rest in the same memory."""
     others = [other for other in explained if other is not growth]
-    if growth.row:
+    if growth.device != HOST:
         return _is_devices_overhead(nest, growth, others)
+    if growth.row in (FRAGMENTS, SEGMENTS):
+        is_pinned = nest.drafts[growth.key].pinned_by is not None  # if not, the holes may be any other leak's
+        return growth.row == FRAGMENTS and not is_pinned and growth.trend.gain < _gain_on(HOST, others)
+    others = [other for other in others if other.row != FRAGMENTS]
     finding = nest.drafts[growth.key].finding
     is_nameless = growth.is_metered or (finding.kind is Kind.NATIVE_GROWTH and finding.blame is None)
-    gain, on_host = growth.trend.rate * growth.trend.steps, _gain_on(HOST, others)
+    gain = growth.trend.rate * growth.trend.steps
     # Buffers that a queue of kernels has yet to write are not resident. They become so at the queue's own pace.
     is_unwritten = growth.is_metered and nest.summaries[-1].unexplained.get(RESIDENT, 0) < 0
     if is_unwritten and gain < sum(other.history[-1][1] * _share_on(HOST, other) for other in others):
         return True
-    # Allocators and extensions add to any leak. A thread that uses a GPU also has much native state on the host.
+    # Allocators and extensions add to any leak. A thread has a stack, and much native state if it uses a GPU.
     has_threads = any(nest.drafts[other.key].finding.kind is Kind.STRANDED_THREAD for other in others)
     share = 1 if has_threads else thresholds.BOOKKEEPING_SHARE
-    rest = on_host + share * (sum(other.trend.gain for other in others) - on_host)
-    return is_nameless and gain < MOST * rest and growth is not explained[0]
+    estimated = sum(other.trend.gain * _estimated_share(nest, other) for other in others)
+    rest = estimated + share * (sum(other.trend.gain for other in others) - estimated)
+    is_certain = growth.row == OUTSIDE and gain >= LARGE_GAIN and not has_threads
+    return is_nameless and gain < MOST * rest and growth is not explained[0] and not is_certain
+
+
+def _estimated_share(nest: NestRecord, growth: Growth) -> float:
+    """Of a growth: what is on the host and may have more behind it than the walk sees. Plain buffers do not."""
+    finding, sites = nest.drafts[growth.key].finding, nest.summaries[-1].sites
+    members = [sites[key] for key in growth.members if key in sites]
+    is_plain = finding.kind in (Kind.STORED_DATA, Kind.PINNED_BASE) and not (finding.library or growth.is_orphan)
+    in_buffers = sum(site.buffers.get(HOST, 0) for site in members) if is_plain else 0
+    exact = 1.0 if growth.row == SEGMENTS else in_buffers / max(sum(site.on_host for site in members), 1)
+    return _share_on(HOST, growth) * (1 - exact)
 
 
 def _is_devices_overhead(nest: NestRecord, growth: Growth, others: list[Growth]) -> bool:

@@ -7,12 +7,15 @@ judged, the report loses what other loops showed, since those only prepared for 
 from dataclasses import replace
 
 from unleak.findings import ErrorCause, Loop, Report, Severity, Verdict
+from unleak.host_memory import CHARGED
 from unleak.judge.assessment import Assessment
 from unleak.judge.coverage import Coverage
 from unleak.judge.events import Outcome
+from unleak.judge.history import is_enough
 from unleak.judge.nests import NestRecord, loop_of, watched
 from unleak.judge.reruns import doubt_about_reruns
 from unleak.judge.stepless import judge_against_time
+from unleak.judge.total import doubt_about_total
 from unleak.protocol import LoopState
 from unleak.sizes import size
 from unleak.thresholds.judging import LEAST_DATA_RATE
@@ -31,7 +34,7 @@ def about_snapshots(report: Report, assessment: Assessment) -> tuple[Report, str
         return Report(loop=loop, limits=report.limits), _too_few_steps(f"`{loop.location.source}`", loop)
     least_rate = assessment.criteria.least_data_rate
     for nest, growth in assessment.suspects():
-        if not (growth.key in nest.drafts or growth.is_temporary) and growth.trend.rate >= least_rate:
+        if not (growth.key in nest.drafts or growth.is_temporary) and is_enough(growth.trend, least_rate):
             return report, "Memory grows, but the snapshot that should have explained it failed. Run it again."
     return report, _undecided(main) or doubt_about_reruns(assessment.nests.values(), least_rate)
 
@@ -68,6 +71,7 @@ def about_unwatched_time(report: Report, coverage: Coverage, assessment: Assessm
         return Report(limits=report.limits), doubt + _NAME_THE_LOOP
     if report.verdict is not Verdict.CLEAN:
         return report, ""
+    main = assessment.main_nest() if assessment.judged_nests() else None
     if report.out_of_memory and report.out_of_memory.cause is ErrorCause.LEAK:
         return report, "Memory grew until it ran out, but the snapshots do not show what holds it."
     if coverage.has_stopped_watching:
@@ -79,7 +83,7 @@ def about_unwatched_time(report: Report, coverage: Coverage, assessment: Assessm
         return report, "Memory grew after the last snapshot, so unleak cannot say what holds it."
     if status.has_long_step:
         return Report(limits=report.limits), "A thread was busy, but finished too few steps to compare."
-    return report, ""
+    return report, doubt_about_total(report, status, main)
 
 
 def _too_few_steps(subject: str, loop: Loop) -> str:
@@ -101,6 +105,6 @@ def _undecided(main: NestRecord) -> str:
 
 def _is_nearly_idle(state: LoopState, coverage: Coverage, assessment: Assessment) -> bool:
     """A loop that allocates nothing gets no snapshots. Noise can start them just before it ends, too late."""
-    bound = watched(state).widest_bound
+    bound = watched(replace(state, levels_apart=state.levels_apart | {CHARGED: ()})).widest_bound
     has_work = any(nest.moment.work for nest in assessment.nests.values())
     return bound is not None and bound < LEAST_DATA_RATE and coverage.snapshots[Outcome.JUDGED] > 0 and not has_work

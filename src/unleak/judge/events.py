@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from unleak.findings import Finding
+from unleak.findings import Finding, Location
 from unleak.judge.children import ChildGrowth
 from unleak.protocol import Counted, Draft, Proof, Status, Summary, Used
 from unleak.series import Point
@@ -57,12 +57,25 @@ class SnapshotEnded:
 
 
 @dataclass(frozen=True)
+class LastSeen:
+    """The last reading of a process's resident memory, and the unbroken rise that led up to it."""
+
+    resident: int = 0
+    before_rise: int = 0
+    rise_seconds: float = 0.0
+    seconds: float = 0.0  # since it was first read
+    line: Location | None = None  # of its main thread, when its memory last rose to a new high
+    is_by_kernel: bool = False  # in its last seconds, the kernel killed some process for lack of memory
+
+
+@dataclass(frozen=True)
 class SeenFromOutside:
     """What the supervisor has read of the process without its agent. Each replaces the one before."""
 
     resident: tuple[Point, ...] = ()  # bytes against seconds
     free_memory: int = 0
     has_lost_agent: bool = False  # the program closed the agent's connection before it ended
+    last: LastSeen = LastSeen()
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,7 @@ class ProcessEnded:
 class JobEnded:
     ending: str = ""  # how, unless it simply finished
     children: tuple[ChildGrowth, ...] = ()  # processes whose resident memory kept growing
+    was_killed: bool = False  # by SIGKILL, and not by unleak
 
 
 ProcessEvent = Status | Counted | Summary | Used | Diagnosed | ProofsMade | SnapshotEnded | SeenFromOutside

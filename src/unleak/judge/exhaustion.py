@@ -19,7 +19,16 @@ from unleak.sizes import size
 from unleak.snapshot.device_growth import fragmentation
 from unleak.thresholds.judging import CARD_SHARE, MAJOR_GAIN
 
-_BY_KIND = {Kind.FRAGMENTATION: ErrorCause.FRAGMENTATION, Kind.DRIVER_GROWTH: ErrorCause.OUTSIDE_ALLOCATOR}
+_BY_KIND = {
+    Kind.FRAGMENTATION: ErrorCause.FRAGMENTATION,
+    Kind.DRIVER_GROWTH: ErrorCause.OUTSIDE_ALLOCATOR,
+    Kind.SHARED_SEGMENTS: ErrorCause.OUTSIDE_ALLOCATOR,
+}
+_GROWTH_NAMES = {
+    ErrorCause.LEAK: "a leak",
+    ErrorCause.FRAGMENTATION: "fragmentation",
+    ErrorCause.OUTSIDE_ALLOCATOR: "memory outside the allocator",
+}
 
 
 def with_cause(report: Report, error: OutOfMemory) -> Report:
@@ -37,13 +46,13 @@ def explained(error: OutOfMemory, findings: Sequence[Finding], loops: Sequence[W
     shortfall = _shortfall(error)
     if error.requested is None:  # any growth would cover that, so it has to be large by itself
         shortfall = int(CARD_SHARE * (error.capacity or max((n for loop in loops for _, n in loop.history), default=0)))
-    growth = _growth_found(error.device, findings) or _growth_in_levels(error.device, loops)
+    growth = growth_found(error.device, findings) or growth_in_levels(error.device, loops)
     grown = Counter({cause: nbytes for cause, nbytes in growth.items() if nbytes >= max(shortfall, MAJOR_GAIN)})
     least = max(shortfall, CARD_SHARE * (error.allowed or error.capacity or 0), 1)
     taken = Counter({cause: nbytes for cause, nbytes in _taken(error).items() if nbytes >= least})
     cause, nbytes = next(iter(grown.most_common() or taken.most_common()), (ErrorCause.LARGE_STEP, 0))
     is_found = any(finding.severity is not Severity.NOTE and finding.devices.get(error.device) for finding in findings)
-    why, fix = _words(error, cause, size(nbytes), bool(grown), is_found)
+    why, fix = cause_in_words(error, cause, size(nbytes), bool(grown), is_found)
     pinned_by = error.pinned_by if cause is ErrorCause.FRAGMENTATION else ()
     explanation = " ".join(filter(None, (why, _figures(error))))
     return replace(error, cause=cause, explanation=explanation, fix=fix, pinned_by=pinned_by)
@@ -61,7 +70,7 @@ def _is_capped(error: OutOfMemory) -> bool:
     return error.allowed is not None and _in_allocator(error) + (error.requested or 0) > error.allowed
 
 
-def _growth_found(device: str, findings: Sequence[Finding]) -> Counter[ErrorCause]:
+def growth_found(device: str, findings: Sequence[Finding]) -> Counter[ErrorCause]:
     grown = Counter[ErrorCause]()
     for finding in findings:
         if finding.severity is not Severity.NOTE and finding.history and finding.loop:
@@ -70,7 +79,7 @@ def _growth_found(device: str, findings: Sequence[Finding]) -> Counter[ErrorCaus
     return +grown
 
 
-def _growth_in_levels(device: str, loops: Sequence[WatchedLoop]) -> Counter[ErrorCause]:
+def growth_in_levels(device: str, loops: Sequence[WatchedLoop]) -> Counter[ErrorCause]:
     """For growth that was too quick for a finding."""
     grown = Counter[ErrorCause]()
     for loop in loops:
@@ -78,8 +87,8 @@ def _growth_in_levels(device: str, loops: Sequence[WatchedLoop]) -> Counter[Erro
         allocated, reserved = series.get(Measure.ALLOCATED, {}), series.get(Measure.RESERVED, {})
         driver = series.get(Measure.DRIVER, {})
         outside = {step: driver[step] - reserved[step] for step in driver if step in reserved}
-        in_use = dict(loop.history) if device == HOST else allocated
-        grown |= Counter({ErrorCause.LEAK: _gain(in_use), ErrorCause.OUTSIDE_ALLOCATOR: _gain(outside)})
+        in_use = max(_gain(dict(loop.history)), _gain(dict(loop.charged))) if device == HOST else _gain(allocated)
+        grown |= Counter({ErrorCause.LEAK: in_use, ErrorCause.OUTSIDE_ALLOCATOR: _gain(outside)})
     return grown
 
 
@@ -109,11 +118,13 @@ def _in_allocator(error: OutOfMemory) -> int:
     return error.reserved or error.allocated or 0
 
 
-def _words(error: OutOfMemory, cause: ErrorCause, amount: str, has_grown: bool, is_found: bool) -> tuple[str, str]:
+def cause_in_words(
+    error: OutOfMemory, cause: ErrorCause, amount: str, has_grown: bool, is_found: bool
+) -> tuple[str, str]:
     """Why memory ran out, and what to do. The second is empty where a finding says that."""
-    if cause is ErrorCause.LEAK:
+    if cause is ErrorCause.LEAK or (has_grown and error.device == HOST):
         fits = ", without which the allocation would have fitted" * (error.requested is not None)
-        why = f"The cause is a leak: the loop had added {amount}{fits}."
+        why = f"The cause is {_GROWTH_NAMES[cause]}: the loop had added {amount}{fits}."
         return why, "" if is_found else "Run it with a smaller batch, so that it lasts for unleak to name the line."
     if cause is ErrorCause.FRAGMENTATION:
         pieces = size(error.reserved - error.allocated) if error.reserved and error.allocated else amount

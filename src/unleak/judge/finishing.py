@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from unleak.device_memory import DeviceUse
-from unleak.findings import Finding, Kind
+from unleak.findings import Finding, Kind, Severity
 from unleak.judge.attribution import attributed
 from unleak.judge.events import Criteria
 from unleak.judge.fingerprints import with_fingerprint
 from unleak.judge.growth import per_pass
+from unleak.judge.history import is_enough
 from unleak.judge.needed import weigh
 from unleak.judge.nests import NestRecord
 from unleak.judge.proved import with_proof
@@ -15,7 +16,9 @@ from unleak.judge.time_left import steps_left
 from unleak.kinds import Trait
 from unleak.protocol import Growth
 from unleak.sizes import size
-from unleak.thresholds.growth import EVERY_STEP_SHARE
+from unleak.thresholds.growth import EVERY_STEP_SHARE, LARGE_GAIN
+from unleak.thresholds.pacing import LEAST_GROWTH
+from unleak.thresholds.series import OUTLIER_FACTOR
 
 
 def findings_of(
@@ -26,16 +29,33 @@ def findings_of(
     for measured in attributed(nest):
         growth = per_pass(measured, nest.moment.loops)
         found = _finished(nest, measured, growth)
-        is_large = found.bytes_per_step >= criteria.least_data_rate * nest.steps_in(found)
+        least_rate = min(criteria.least_data_rate * nest.steps_in(found), LEAST_GROWTH)
+        is_large = is_enough(growth.trend, least_rate) or nest.gained_since(measured) >= LARGE_GAIN
         finding = weigh(found, growth, nest, steps_left([found], free_memory)[0], has_finished)
         if finding and (is_large or Trait.NEVER_INTENDED in finding.kind.traits):
             findings.append((measured, with_fingerprint(finding, criteria.accepted)))
-    return findings
+    return _with_fragments_placed(nest, findings)
+
+
+def _with_fragments_placed(nest: NestRecord, found: list[tuple[Growth, Finding]]) -> list[tuple[Growth, Finding]]:
+    """If the holder that fragments the heap has a finding of its own, the two are one cause, and the graver stands."""
+    by_key = {growth.key: (growth, finding) for growth, finding in found}
+    for holes, fragmentation in found:
+        if (key := nest.drafts[holes.key].pinned_by) is None or key not in by_key:
+            continue
+        items, own = by_key[key]
+        if own.severity is Severity.LEAK or holes.trend.gain < OUTLIER_FACTOR * items.trend.gain:
+            more = f"Its items also fragment malloc's heap, which has added {size(int(holes.trend.gain))} to that."
+            by_key[key] = items, replace(own, explanation=f"{own.explanation} {more}")
+            del by_key[holes.key]
+        elif fragmentation.severity is Severity.LEAK:
+            del by_key[key]
+    return list(by_key.values())
 
 
 def cause(finding: Finding) -> object:
     """Equal for findings that one change to the program would cure."""
-    is_unheld = finding.kind is Kind.NATIVE_GROWTH and not (finding.chain or finding.blame)
+    is_unheld = finding.kind in (Kind.NATIVE_GROWTH, Kind.FRAGMENTATION) and not (finding.chain or finding.blame)
     memory = max(finding.devices, key=finding.devices.__getitem__, default="") if is_unheld else ""
     return finding.severity, finding.known_leak or finding.blame or finding.kind, memory
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST, Role
-from unleak.judge.history import LoopHistory, all_histories, field, growing, is_unbroken
+from unleak.host_memory import FRAGMENTS
+from unleak.judge.history import LoopHistory, all_histories, field, growing, is_enough, is_unbroken
 from unleak.judge.unexplained import unexplained_growth
 from unleak.protocol import Gain, Growth, LoopState, Summary
 from unleak.series import Answer, Point, Trend, estimate
@@ -31,6 +32,8 @@ def find_growth(summaries: list[Summary]) -> list[Growth]:
     lasting = [growth for _, growth in best.values() if not growth.is_temporary]
     # One loop may see a list gain graphs, where another sees only that the graphs gain nodes.
     found = [g for _, g in best.values() if not any(g.key in o.gains and o.key not in o.members for o in lasting)]
+    holders = tuple(growth for growth in found if not (growth.is_metered or growth.is_temporary))
+    found = [replace(growth, beside=holders) if growth.row == FRAGMENTS else growth for growth in found]
     return sorted(found, key=lambda growth: (growth.is_temporary, -growth.trend.gain))
 
 
@@ -228,7 +231,7 @@ def _growth(
     least_rate = thresholds.LEAST_ORPHAN_RATE if is_orphan and not is_graph else thresholds.LEAST_RATE
     if summaries[-1].skips and any(history.latest(member).buffers for member in members):
         least_rate = thresholds.LEAST_RATE  # such orphans may be the program's own, in items that were skipped
-    if trend is None or trend.rate < least_rate:
+    if trend is None or not is_enough(trend, least_rate):
         return
     if is_orphan and not is_graph and not is_unbroken(points, trend):  # a jump may be old objects taken for new
         return

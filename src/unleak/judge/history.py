@@ -103,8 +103,13 @@ def field(summary: Summary, key: int, name: str = "total") -> int:
 def growing(points: list[Point], least_rate: float = 0.0, noise: float = 0.0) -> Trend | None:
     if sum(after.value > before.value for before, after in itertools.pairwise(points)) < ENOUGH_RISES:
         return None  # as most sites are, and this is quicker
-    trend = estimate(points, least_rate, noise)
-    return trend if trend.answer is Answer.GROWS else None
+    trend = estimate(points, 0.0, noise)
+    return trend if trend.answer is Answer.GROWS and is_enough(trend, least_rate) else None
+
+
+def is_enough(trend: Trend, least_rate: float) -> bool:
+    """Whether growth is fast enough, or has added up to so much that its rate does not matter."""
+    return trend.rate >= least_rate or trend.steady_gain >= thresholds.LARGE_GAIN
 
 
 def is_unbroken(points: list[Point], trend: Trend) -> bool:

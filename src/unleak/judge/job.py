@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from unleak.findings import Report, Verdict
+from unleak.findings import ErrorCause, Report, Verdict
 from unleak.judge import merging
 from unleak.judge.events import Event, JobEnded, ProcessEnded, ProcessStarted
 from unleak.judge.process import ProcessJudge
@@ -26,6 +26,7 @@ class JobJudge:
         self.report = conclude(Report(), ["The log ends before the job does."])  # until `JobEnded`
         self.judged_pids: set[int] = set()  # of those that got a verdict other than inconclusive
         self._main: ProcessJudge | None = None
+        self._unfinished: tuple[ProcessJudge, Report] | None = None  # the largest, in case a shell reports a kill
 
     def take(self, process: int, event: Event) -> None:
         match event:
@@ -42,18 +43,27 @@ class JobJudge:
 
     def _add(self, ended: ProcessJudge) -> None:
         report = ended.report(ended.coverage.status.has_finished)
+        # Its exit status is unknown, and workers often end without a word. So its own memory must explain the kill.
+        if ended.coverage.outside.last.is_by_kernel and (killed := ended.report(False, (), True)).out_of_memory:
+            report = report if killed.out_of_memory.cause is ErrorCause.OTHER_PROCESS else killed
         if report.verdict is not Verdict.INCONCLUSIVE:
             self.judged_pids.add(ended.pid)
+        sizes = [each.coverage.outside.last.resident for each in (ended, *(self._unfinished or ())[:1])]
+        if not ended.coverage.status.has_finished and sizes[0] == max(sizes):
+            self._unfinished = ended, report
         reports = [*self.reports, report]
         self.reports = [merging.merge(reports)] if len(reports) > _MOST_REPORTS else reports
 
     def _merged(self, end: JobEnded) -> Report:
         """A child's growth is given per step of the main process, or per second if that has no steps."""
         main = self._main
+        if end.was_killed and self._unfinished and (not main or main.coverage.status.has_finished):
+            killed, before = self._unfinished
+            self.reports = [killed.report(False, (), True) if each is before else each for each in self.reports]
         if main and main.has_steps:
-            reports = [main.report(not end.ending, end.children), *self.reports]
+            reports = [main.report(not end.ending, end.children, end.was_killed), *self.reports]
         else:
-            reports = [main.report(not end.ending)] if main else []
+            reports = [main.report(not end.ending, (), end.was_killed)] if main else []
             reports += [*self.reports, *(child.report() for child in end.children)]
         return replace(merging.merge(reports) if reports else conclude(Report(), [_NO_PYTHON]), ending=end.ending)
 

@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from unleak.findings import Finding, Kind, Severity
+from unleak.heap.shape import HOST
 from unleak.judge.nests import NestRecord
 from unleak.kinds import Trait
-from unleak.protocol import Draft, Growth
+from unleak.protocol import Draft, Growth, LoopState
+from unleak.series import Answer
 from unleak.sizes import size
 from unleak.thresholds import judging as thresholds
 from unleak.thresholds.growth import MOST
@@ -17,9 +19,8 @@ def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float,
     """The finding with its final severity, or None to drop it. `has_finished` says that the program has ended."""
     draft, state = nest.drafts[growth.key], nest.state(growth.loop)
     held = max(nbytes for _, nbytes in growth.history)
-    if finding.kind is Kind.FRAGMENTATION:  # it often ends by itself, once the largest batch has been seen
-        use = nest.moment.on_devices[growth.device]
-        return finding if held >= thresholds.CARD_SHARE * use.capacity else _note(finding, held)
+    if finding.kind is Kind.FRAGMENTATION:
+        return _fragments(finding, growth, nest, held)
     if held <= thresholds.USED_FACTOR * nest.used.get(growth.key, 0):
         explanation = f"builds up {size(held)} that a later backward uses."
         return _note(replace(finding, explanation=explanation, fix=_SMALLER_GRAPHS), held)
@@ -31,13 +32,39 @@ def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float,
         is_checked = state.is_checked or (state.is_call and not draft.awaits_backward)  # no snapshot is taken mid-line
         is_unused = Trait.GRAPH in finding.kind.traits and is_checked and bool(growth.witnesses)
         return finding if is_unused and held >= thresholds.MAJOR_GAIN else _note(finding, held)
-    if draft.is_state and (has_finished or state.has_ended):
+    if draft.is_state and not nest.has_run_out and (has_finished or _ends_in_time(growth, draft, state, steps_left)):
         return _note(_with(finding, f"Each step works on this value, and it reached {size(held)}."), held)
     if draft.is_librarys_garbage:
         explanation = f"Each step leaves reference cycles in {finding.library}, which Python's collector frees in time."
         fix = "Nothing leaks. Calling `gc.collect()` afterwards would lower the peak."
         return _note(replace(finding, explanation=explanation, fix=fix), held)
-    return _bounded(finding, growth, draft, steps_left)
+    return _bounded(finding, growth, draft, steps_left) if _obeys_bound(growth, draft, nest) else finding
+
+
+def _ends_in_time(growth: Growth, draft: Draft, state: LoopState, steps_left: float) -> bool:
+    """Whether the loop is over before memory runs out, in a program that has not run to its end."""
+    if state.parent and growth.outlives_loop:
+        return False
+    return state.has_ended if draft.last_step is None else draft.last_step - state.iterations < steps_left
+
+
+def _fragments(finding: Finding, growth: Growth, nest: NestRecord, held: int) -> Finding | None:
+    """They often end by themselves, once the largest batch has been seen. Not so behind items that keep coming."""
+    if growth.device != HOST:
+        is_large = held >= thresholds.CARD_SHARE * nest.moment.on_devices[growth.device].capacity
+        return finding if is_large else _note(finding, held)
+    if nest.drafts[growth.key].pinned_by is not None:
+        return finding
+    if growth.trend.answer is not Answer.GROWS:
+        return None
+    return finding if held >= thresholds.LARGE_BOUND else _note(finding, held)
+
+
+def _obeys_bound(growth: Growth, draft: Draft, nest: NestRecord) -> bool:
+    """A holder may pass its bound by one step's items, which the next step trims."""
+    sites = (summary.sites[growth.key] for summary in reversed(nest.summaries) if growth.key in summary.sites)
+    site = next(sites, None)
+    return not site or site.length / max(site.objects, 1) <= (draft.room or 0) + growth.items_per_step + 1
 
 
 def _could_be_in_flight(growth: Growth) -> bool:

@@ -1,15 +1,18 @@
 """All that is known of one nest: an outermost loop, together with the loops inside it."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from unleak.device_memory import Measure, split_row
-from unleak.findings import DeviceLevels, Finding, Loop, Severity, WatchedLoop
+from unleak.findings import DeviceLevels, Finding, HostAccount, Loop, Severity, WatchedLoop
 from unleak.heap.shape import HOST
+from unleak.host_memory import CHARGED, FRAGMENTS
 from unleak.judge.history import all_histories
+from unleak.judge.history import field as field_of
 from unleak.judge.undecided import Undecided
 from unleak.protocol import Draft, Growth, LoopState, Moment, Proof, Summary
 from unleak.series import Point, estimate
+from unleak.thresholds.growth import LARGE_GAIN
 
 
 @dataclass
@@ -25,6 +28,7 @@ class NestRecord:
     tried_at: dict[int, float] = field(default_factory=dict)  # the gain at the latest attempt at a proof
     announced: dict[int, Finding] = field(default_factory=dict)
     notes: list[Finding] = field(default_factory=list)
+    has_run_out: bool = False  # of memory, while it was running
 
     @property
     def moment(self) -> Moment:
@@ -44,7 +48,20 @@ class NestRecord:
     def period(self, loop: Loop) -> float:
         """Seconds for each step of one of its loops."""
         key = next(key for key in self.moment.loops if self.loop(key) == loop)
-        return self.moment.seconds / max(self.moment.loops[key].iterations - 1, 1)
+        steps = self.moment.loops[key].iterations  # a later window may have seen only the loops inside it
+        moments = (summary.moment for summary in self.summaries if key in summary.moment.loops)
+        seconds = next(moment.seconds for moment in moments if moment.loops[key].iterations == steps)
+        return seconds / max(steps - 1, 1)
+
+    def gained_since(self, growth: Growth) -> int:
+        """What its sites have gained by the latest snapshot, which another loop may have taken."""
+        now = sum(field_of(self.summaries[-1], key) for key in growth.members)
+        return now - next((sum(field_of(s, key) for key in growth.members) for s in self.summaries), 0)
+
+    def accounts(self, key: int) -> tuple[HostAccount, ...]:
+        """At the first snapshot and at the last of one of its loops."""
+        seen = [(s.account, s.moment.loops[key].iterations) for s in self.summaries if key in s.moment.loops]
+        return tuple(replace(account, step=step) for account, step in (seen[0], seen[-1]) if account)
 
     def steps_in(self, finding: Finding) -> float:
         """The inner steps in one of the finding's. A few kilobytes of data an epoch are as harmless as bytes a step."""
@@ -68,8 +85,8 @@ class NestRecord:
 
 
 def footprint(summary: Summary) -> list[int]:
-    """The bytes that the walk found, and then what each measure of total memory shows beyond those."""
-    return [summary.walked_bytes, *summary.unexplained.values()]
+    """The bytes that the walk found, and then the other rows. The host's free blocks move all the time."""
+    return [summary.walked_bytes, *(nbytes for name, nbytes in summary.unexplained.items() if name != FRAGMENTS)]
 
 
 def loop_of(state: LoopState) -> Loop:
@@ -79,10 +96,14 @@ def loop_of(state: LoopState) -> Loop:
 def watched(state: LoopState) -> WatchedLoop:
     """The memory in use at the ends of a loop's steps, with its trend: on the host, and on each GPU."""
     apart = dict(state.levels_apart)
-    on_host = apart.pop(HOST, state.levels)
+    on_host, charged = apart.pop(HOST, state.levels), apart.pop(CHARGED, ())
     shown = (name for name in apart if split_row(name)[1] != Measure.FRAGMENTS)
     devices = tuple(DeviceLevels(*split_row(name), apart[name], *_bound_and_rate(apart[name])) for name in shown)
-    return WatchedLoop(loop_of(state), on_host, *_bound_and_rate(on_host), devices)
+    (bound, rate), total = _bound_and_rate(on_host), estimate([Point(*reading) for reading in charged])
+    if bound is not None and len(charged) > 1:
+        bound = max(bound, int(total.high) + 1)
+        rate = max(rate, round(total.rate) if total.steady_gain >= LARGE_GAIN else 0)
+    return WatchedLoop(loop_of(state), on_host, bound, rate, devices, charged)
 
 
 def _bound_and_rate(levels: tuple[tuple[int, int], ...]) -> tuple[int | None, int]:

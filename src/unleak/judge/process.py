@@ -16,6 +16,8 @@ from unleak.judge.coverage import Coverage
 from unleak.judge.doubts import about_snapshots, about_unwatched_time, without_snapshots
 from unleak.judge.events import Diagnosed, ProcessEvent, ProcessStarted, ProofsMade, SnapshotEnded
 from unleak.judge.exhaustion import with_cause
+from unleak.judge.killed import with_kill
+from unleak.judge.nests import watched
 from unleak.judge.selection import compare_snapshots
 from unleak.judge.verdict import conclude
 from unleak.protocol import Counted, Growth, Status, Summary, Used
@@ -55,9 +57,11 @@ class ProcessJudge:
         """Whether some loop has had enough snapshots to compare."""
         return bool(self.assessment.judged_nests())
 
-    def report(self, has_finished: bool, children: Collection[ChildGrowth] = ()) -> Report:
+    def report(self, has_finished: bool, children: Collection[ChildGrowth] = (), was_killed: bool = False) -> Report:
         """`has_finished` says that the program has run to its end, and was not killed or is not still running."""
         coverage, status = self.coverage, self.coverage.status
+        was_killed = was_killed and not status.has_finished
+        self.assessment.note_ending(has_run_out=was_killed or bool(status.out_of_memory))
         if self.has_steps:
             report = compare_snapshots(self.assessment, has_finished, children)
             report, doubt = about_snapshots(report, self.assessment)
@@ -65,6 +69,10 @@ class ProcessJudge:
             report, doubt = without_snapshots(coverage, self.assessment)
         if status.out_of_memory:
             report = with_cause(report, status.out_of_memory)
+        elif was_killed:
+            state = status.longest_loop
+            watched_so_far = report.watched or ((watched(state),) if state and state.levels else ())
+            report = with_kill(replace(report, watched=watched_so_far), coverage.outside.last)
         error, report = report.out_of_memory, conclude(report, [doubt])
         report, doubt = about_unwatched_time(report, coverage, self.assessment)
         report = conclude(report, [doubt or report.reason])

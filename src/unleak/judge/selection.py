@@ -21,6 +21,7 @@ from unleak.thresholds import judging as thresholds
 from unleak.thresholds.growth import MOST
 
 _MOST_LOOPS = 6
+_MAY_BE_LOADING = (Kind.NATIVE_GROWTH, Kind.SHARED_SEGMENTS, Kind.FRAGMENTATION)
 
 
 def compare_snapshots(assessment: Assessment, has_finished: bool, children: Collection[ChildGrowth]) -> Report:
@@ -42,7 +43,9 @@ def compare_snapshots(assessment: Assessment, has_finished: bool, children: Coll
         limits=tuple(sorted(assessment.limits)),
         watched=tuple(map(watched, states)),
     )
-    return _with_time_left(report, nests, assessment.free_memory)
+    report = _with_time_left(report, nests, assessment.free_memory)
+    places = ((nest, key) for nest in main_first for key in nest.moment.loops if nest.loop(key) == report.loop)
+    return replace(report, accounts=next((nest.accounts(key) for nest, key in places), ()))
 
 
 def _with_time_left(report: Report, nests: list[NestRecord], free_memory: dict[str, int]) -> Report:
@@ -60,17 +63,18 @@ def _with_time_left(report: Report, nests: list[NestRecord], free_memory: dict[s
 
 def _matters(nest: NestRecord, main: NestRecord, growth: Growth, finding: Finding) -> bool:
     """Loops that only set things up are meant to store data, and a small leak in one has ended with it."""
-    if not (nest.moment.work or _has_gained(nest, growth)):
+    if not (nest.moment.work or growth.row or _has_gained(nest, growth)):
         return False
     if nest is main or (nest.is_in_its_function(finding) and main.state(main.moment.pacer).is_call):
         return True
     is_alike = bool(nest.moment.work) or not main.moment.work
     least_seconds = thresholds.MAJOR_TIME_SHARE * main.moment.idle_machine_seconds
     is_long = is_alike and nest.moment.idle_machine_seconds >= least_seconds
-    if finding.severity is Severity.LEAK and (finding.kind is not Kind.NATIVE_GROWTH or nest.moment.work):
+    if finding.severity is Severity.LEAK and (finding.kind not in _MAY_BE_LOADING or nest.moment.work):
         return is_long or growth.trend.gain >= thresholds.MAJOR_GAIN
     is_later = nest.moment.nest > main.moment.nest  # and so sets nothing up for the main one
-    return is_later and (is_long or (bool(nest.moment.work) and growth.trend.gain >= thresholds.LEAST_NOTED))
+    least_gain = thresholds.LEAST_NOTED if nest.moment.work else thresholds.LARGE_BOUND
+    return is_later and (is_long or growth.trend.gain >= least_gain)
 
 
 def _has_gained(nest: NestRecord, growth: Growth) -> bool:

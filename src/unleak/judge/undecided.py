@@ -7,10 +7,11 @@ from typing import NamedTuple
 from unleak.device_memory import Portion, split_row
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import Role
+from unleak.host_memory import ALLOCATED, FRAGMENTS
 from unleak.judge.growth import is_made_anew, is_sawtooth
 from unleak.judge.history import LoopHistory, all_histories, field, growing
 from unleak.judge.unexplained import key_of, least_unexplained, metered
-from unleak.protocol import ALLOCATED, Summary
+from unleak.protocol import Summary
 from unleak.series import Answer, Point, Trend, estimate
 from unleak.thresholds import growth as thresholds
 from unleak.thresholds.judging import MOST_IN_FLIGHT
@@ -34,7 +35,7 @@ def find_undecided(summaries: list[Summary], decided: Collection[int], least_rat
         if len(history.summaries) > _RISES and len(history.outer_steps) < 2:
             found += _in_sites(history, set(decided), least_rate * most_steps / history.state.iterations)
             found += _in_meters(history, decided)
-        is_explained = any(key_of(meter) in decided for meter in least_unexplained(history))
+        is_explained = any(key_of(meter) in decided for meter in least_unexplained(history) if meter != FRAGMENTS)
         found += _in_levels(history) if not is_explained and history.state.parent is None else ()
     return sorted(found, key=lambda undecided: -undecided.trend.gain)
 

@@ -10,21 +10,23 @@ from dataclasses import replace
 from unleak.device_memory import Measure, Portion, row, split_row
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST
-from unleak.judge.history import LoopHistory, growing, is_unbroken, keeps_up
-from unleak.protocol import ALLOCATED, NATIVE, RESIDENT, Growth, Summary
-from unleak.series import Point, estimate, slope, straight_floor
+from unleak.host_memory import ALLOCATED, CHARGED, FRAGMENTS, OUTSIDE, RESIDENT, SEGMENTS
+from unleak.judge.history import LoopHistory, growing, is_enough, is_unbroken, keeps_up
+from unleak.protocol import NATIVE, Growth, Summary
+from unleak.series import Answer, Point, Trend, estimate, slope, straight_floor
 from unleak.thresholds import growth as thresholds
 from unleak.thresholds.judging import MAJOR_GAIN
 from unleak.thresholds.series import ENOUGH_RISES
 
 _LEAST_ALLOCATED = thresholds.LEAST_ORPHAN_RATE, thresholds.LEAST_ALLOCATED_GAIN
 _LEAST_ON_HOST = {ALLOCATED: _LEAST_ALLOCATED, RESIDENT: thresholds.LEAST_RESIDENT}
+_LEAST_IN_ROW = {SEGMENTS: _LEAST_ALLOCATED, OUTSIDE: (thresholds.LEAST_ORPHAN_RATE, thresholds.LEAST_MAPPED_GAIN)}
 _FREE_MEASURES: dict[str, Measure] = {Portion.FRAGMENTS: Measure.FRAGMENTS, Portion.CACHE: Measure.RESERVED}
 _ORPHAN_ROOTS = Anchor.ELSEWHERE.name, Anchor.WAITING_CYCLE.name
 
 
 def unexplained_growth(history: LoopHistory) -> Iterator[Growth]:
-    """At most one for the host, whose two meters measure the same memory, and one for each row of each GPU."""
+    """At most one for each row of each account. Two meters measure the host's memory in use."""
     found: set[int] = set()
     for meter in least_unexplained(history):
         if key_of(meter) not in found and (growth := _growth_in(history, meter)):
@@ -40,7 +42,10 @@ def least_unexplained(history: LoopHistory) -> dict[str, tuple[int, int]]:
     """The least rate and gain for each meter. On a GPU only the bytes in use are steady, and the other rows drift."""
     rows = (meter for meter in history.summaries[-1].unexplained if meter not in _LEAST_ON_HOST)
     least = {
-        row: _LEAST_ALLOCATED if split_row(row)[1] == Portion.IN_USE else thresholds.LEAST_RESIDENT for row in rows
+        row: _LEAST_ALLOCATED
+        if split_row(row)[1] == Portion.IN_USE
+        else _LEAST_IN_ROW.get(row, thresholds.LEAST_RESIDENT)
+        for row in rows
     }
     return least | _LEAST_ON_HOST
 
@@ -52,55 +57,89 @@ def metered(history: LoopHistory, meter: str) -> list[Point]:
         summaries.pop()  # it was taken after the loop, when the last step's variables may be gone
     points = history.points(summaries, lambda summary: summary.unexplained[meter])
     device, part = split_row(meter)
-    if part != Portion.OUTSIDE:
+    if part != Portion.OUTSIDE or not points:
         return points
-    # The arrays of a framework without counters are outside the allocators, and make the bytes in use seem to fall.
-    in_use = [summary.unexplained[row(device, Portion.IN_USE)] for summary in summaries]
-    falls = map(operator.sub, itertools.accumulate(in_use, max), in_use)
-    return [point._replace(value=point.value - fall) for point, fall in zip(points, falls, strict=True)]
+    # Arrays from a pool of their own are outside the allocators, and make the bytes in use fall as this row rises.
+    in_use = [s.unexplained[RESIDENT if device == HOST else row(device, Portion.IN_USE)] for s in summaries]
+    falls = list(map(operator.sub, itertools.accumulate(in_use, max), in_use))
+    moves = zip(itertools.pairwise(points), itertools.pairwise(falls), strict=True)
+    moved = (statistics.median((0, b.value - a.value, after - before)) for (a, b), (before, after) in moves)
+    shifts = itertools.accumulate(moved, initial=0.0)
+    return [point._replace(value=point.value - shift) for point, shift in zip(points, shifts, strict=True)]
 
 
 def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
     least_rate, least_gain = least_unexplained(history)[meter]
     device, part = (HOST, Portion.IN_USE) if meter in _LEAST_ON_HOST else split_row(meter)
     plain = metered(history, meter)
+    if meter == FRAGMENTS:
+        plain = _as_charged(history, plain)
     floor = straight_floor(plain)  # it has none of the readings that other threads have lifted
-    # A GPU's counters are exact, so a rise that began late counts from there, however long they were flat before.
-    late = [] if device == HOST else plain[estimate(plain).start + 1 :]
+    # A rise that began late counts from there, however long the row was flat before. It must be exact, or large.
+    late = plain[estimate(plain).start + 1 :]
     for points in (plain, _with_orphans(history, meter), floor, late):
-        if not ((trend := growing(points, least_rate, least_gain)) and is_unbroken(points, trend)):
+        noise = thresholds.LARGE_GAIN if points is late and device == HOST else least_gain
+        if not ((trend := growing(points, least_rate, noise)) and is_unbroken(points, trend)):
             continue
         if meter == ALLOCATED and points is not floor and _is_in_flight(history, points[trend.start :]):
             continue
-        if part in _FREE_MEASURES and not _is_confirmed(history, row(device, _FREE_MEASURES[part]), len(points)):
+        if part in _FREE_MEASURES and not _is_confirmed(history, meter, len(points)):
             continue
         if meter == ALLOCATED and (share := _real_share(history, points[trend.start :])) < 1:
             trend = trend.scaled(share)._replace(gain=trend.gain * share)
-            if trend.rate < least_rate or trend.gain < least_gain:
+            if not is_enough(trend, least_rate) or trend.gain < least_gain:
                 continue
             points = [point._replace(value=point.value * share) for point in points]
-        start = points[trend.start].value
-        within = [(a, b) for a, b in itertools.pairwise(points) if history.is_within_pass(a.step, b.step)]
-        if within and not any(keeps_up(*ends, trend) for ends in within[-2:]):
-            trend = trend._replace(share=0.0)  # it grows only between passes, and so belongs to an outer loop
-        growth = Growth(
-            key_of(meter),
-            (),
-            history.loop,
-            trend,
-            devices={HOST: 0, device: round(trend.rate)},
-            history=tuple((int(point.step), int(point.value - start)) for point in points[trend.start :]),
-            row="" if device == HOST else meter,
-        )
-        if part != Portion.IN_USE:
-            return growth
-        share = trend.rate / (trend.rate + _buffers_rate(history, device, points[trend.start].step))
-        return replace(growth, is_orphan=True, gained_orphans=_gained_orphans(history), meter_share=share)
-    return None
+        return _as_growth(history, meter, points, trend)
+    rise = _unsteady_rise(plain) if meter == FRAGMENTS else None
+    return rise and _as_growth(history, meter, plain, rise)
 
 
-def _is_confirmed(history: LoopHistory, measure: str, snapshots: int) -> bool:
+def _as_growth(history: LoopHistory, meter: str, points: list[Point], trend: Trend) -> Growth:
+    device, part = (HOST, Portion.IN_USE) if meter in _LEAST_ON_HOST else split_row(meter)
+    start = points[trend.start].value
+    within = [(a, b) for a, b in itertools.pairwise(points) if history.is_within_pass(a.step, b.step)]
+    if within and not any(keeps_up(*ends, trend) for ends in within[-2:]):
+        trend = trend._replace(share=0.0)  # it grows only between passes, and so belongs to an outer loop
+    growth = Growth(
+        key_of(meter),
+        (),
+        history.loop,
+        trend,
+        devices={HOST: 0, device: round(trend.rate)},
+        history=tuple((int(point.step), int(point.value - start)) for point in points[trend.start :]),
+        row="" if meter in _LEAST_ON_HOST else meter,
+    )
+    if part != Portion.IN_USE and meter != OUTSIDE:
+        return growth
+    others = _buffers_rate(history, device, points[trend.start].step) if part == Portion.IN_USE else 0
+    share = trend.rate / (trend.rate + others)
+    return replace(growth, is_orphan=True, gained_orphans=_gained_orphans(history), meter_share=share)
+
+
+def _as_charged(history: LoopHistory, holes: list[Point]) -> list[Point]:
+    """Free blocks count only as far as the total has risen with them. Freeing a data set makes holes, and no growth."""
+    totals = dict(point[:2] for point in history.points(history.summaries, lambda s: s.moment.on_host.charged))
+    return [
+        point._replace(value=min(point.value, holes[0].value + totals[point.step] - totals[holes[0].step]))
+        for point in holes
+    ]
+
+
+def _unsteady_rise(holes: list[Point]) -> Trend | None:
+    """Holes come in bursts, with long pauses in which small blocks fill them. It counts if a holder is found to pin."""
+    floor = list(itertools.accumulate((point.value for point in reversed(holes)), min))[::-1]
+    rises = sum(after - before >= MAJOR_GAIN for before, after in itertools.pairwise(floor))
+    if rises < ENOUGH_RISES or (gain := floor[-1] - holes[0].value) < thresholds.LARGE_GAIN:
+        return None
+    steps = holes[-1].step - holes[0].step
+    return Trend(gain / steps, 0, steps, gain, rises / (len(holes) - 1), Answer.UNDECIDED, 0, gain / steps)
+
+
+def _is_confirmed(history: LoopHistory, meter: str, snapshots: int) -> bool:
     """Free blocks come and go with each batch's shape. The readings between snapshots tell a trend from chance."""
+    device, part = split_row(meter)
+    measure = CHARGED if device == HOST else row(device, _FREE_MEASURES[part])
     levels = [Point(*reading) for reading in history.state.levels_apart.get(measure, ())]
     return len(levels) < thresholds.DENSE_FACTOR * snapshots or growing(levels) is not None
 
@@ -109,7 +148,7 @@ def _buffers_rate(history: LoopHistory, device: str, since: float) -> float:
     """How fast the arrays that the walk finds grow there, from the same allocator."""
 
     def in_buffers(summary: Summary) -> int:
-        return sum(site.buffers.get(device, 0) for site in summary.sites.values() if site.parent is None)
+        return sum(root.buffers.get(device, 0) for root in summary.roots)
 
     return max(slope([point for point in history.points(history.summaries, in_buffers) if point.step >= since]), 0)
 
@@ -144,7 +183,7 @@ def _has_collected(history: LoopHistory, summaries: list[Summary]) -> bool:
 
 
 def _waiting_bytes(summary: Summary) -> int:
-    return sum(s.total for s in summary.sites.values() if s.parent is None and s.label == Anchor.WAITING_CYCLE.name)
+    return sum(root.total for root in summary.roots if root.label == Anchor.WAITING_CYCLE.name)
 
 
 def _with_orphans(history: LoopHistory, meter: str) -> list[Point]:
@@ -168,8 +207,7 @@ def _with_orphans(history: LoopHistory, meter: str) -> list[Point]:
 
 def _orphan_bytes(summary: Summary) -> int:
     """On the host."""
-    roots = (site for site in summary.sites.values() if site.parent is None and site.label in _ORPHAN_ROOTS)
-    return sum(site.total - sum(n for device, n in site.buffers.items() if device != HOST) for site in roots)
+    return sum(root.on_host for root in summary.roots if root.label in _ORPHAN_ROOTS)
 
 
 def _gained_orphans(history: LoopHistory) -> dict[int, int]:

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable
 
 from unleak.heap.interpreter import libc_function
+from unleak.host_memory import Holes
+from unleak.process import arenas, pages
 
 _MALLOC_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 _PROBE_BYTES, _PROBES = 100_000, 8  # below the size at which glibc maps a block, since freeing that would retune it
@@ -51,9 +53,18 @@ def meter() -> Callable[[], int] | None:
     return next((read for found, read in candidates if found and any(_sees_blocks(read) for _ in range(_TRIES))), None)
 
 
-def holes() -> int:
-    """Bytes that were freed, but that glibc keeps for reuse."""
-    return int(_mallinfo().fordblks) if meter() is _glibc else 0
+def holes(maps: bytes) -> Holes | None:
+    """What was freed, but is kept for reuse. Only glibc says."""
+    if meter() is not _glibc:
+        return None
+    free, heaps = int(_mallinfo().fordblks), arenas.heaps(maps)
+    return Holes(free, heaps, sum(map(pages.absent, heaps)))
+
+
+def reserved() -> int:
+    """All that glibc has taken from the kernel, or 0 if it does not say."""
+    info = _mallinfo() if meter() is _glibc else _MallocInfo()
+    return int(info.arena + info.hblkhd)
 
 
 def _sees_blocks(read: Callable[[], int]) -> bool:

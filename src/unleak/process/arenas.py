@@ -1,4 +1,4 @@
-"""Releases the locks of glibc's malloc in a forked copy, where the threads that held them do not exist.
+"""Finds the arenas of glibc's malloc. A forked copy must release their locks, as their threads do not exist in it.
 
 A thread that asks the kernel for pages during a fork has to wait, and does so with its arena locked. So this is common,
 and the copy would hang as soon as it measured its memory.
@@ -6,17 +6,28 @@ and the copy would hang as soon as it measured its memory.
 
 import contextlib
 import ctypes
+import itertools
 import os
+import re
 import struct
-from pathlib import Path
+from typing import NamedTuple
 
 from unleak.frameworks import AUTHORS
+from unleak.process import pages
 
 _HEAP_ALIGNMENT = 64 << 20
 _LARGEST_HEADER = 64
 _ARENA_WORDS = 280
 _STATES = (0, 1, 2)  # free, held, and waited for
+_MAIN_HEAP = re.compile(rb"^(\w+)-(\w+) .* \[heap\]$", re.MULTILINE)
+_LIBC_DATA = re.compile(rb"^(\w+)-(\w+) rw-p .*/libc\.so", re.MULTILINE)
 _known: list[ctypes.c_int] = []
+
+
+class _Header(NamedTuple):
+    arena: int
+    previous: int  # heap of the same arena
+    size: int
 
 
 def known_locks() -> list[ctypes.c_int]:
@@ -34,29 +45,38 @@ def unlock() -> None:
             lock.value = 0
 
 
+def heaps(maps: bytes) -> list[range]:
+    """The memory that the arenas cut their blocks from, in order. `maps` is the text of /proc/self/maps."""
+    found = [range(int(start, 16), int(end, 16)) for start, end in _MAIN_HEAP.findall(maps)]
+    with AUTHORS.suppress(OSError):
+        headers = _headers(maps)
+        arenas = _arenas(headers)
+        found += [range(heap, heap + header.size) for heap, header in headers.items() if header.arena in arenas]
+    return sorted(found, key=lambda heap: heap.start)
+
+
 def _locks() -> list[ctypes.c_int]:
-    heaps: list[int] = []
-    libc: list[range] = []
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        extent, permissions, *_, name = line.split()
-        is_anonymous = name == b"0"  # the inode, with no file after it
-        if permissions == b"rw-p" and (is_anonymous or b"/libc.so" in name):
-            start, end = (int(address, 16) for address in extent.split(b"-"))
-            if is_anonymous:
-                heaps += range(start + -start % _HEAP_ALIGNMENT, end, _HEAP_ALIGNMENT)
-            else:
-                libc.append(range(start, end))
-    with open("/proc/self/mem", "rb", buffering=0) as memory:  # another thread may unmap what was listed
-        arenas = list(filter(None, (_arena_in(memory.fileno(), heap) for heap in heaps)))
+    maps = pages.read_maps()
+    libc = [range(int(start, 16), int(end, 16)) for start, end in _LIBC_DATA.findall(maps)]
+    arenas = _arenas(_headers(maps))
     # The arenas form a ring. It is all that leads from them into the library's data, where the main one is.
     words = (word for arena in arenas for word in (ctypes.c_size_t * _ARENA_WORDS).from_address(arena))
     locks = map(ctypes.c_int.from_address, {*arenas, *(word for word in words for data in libc if word in data)})
     return [lock for lock in locks if lock.value in _STATES]
 
 
-def _arena_in(memory: int, heap: int) -> int:
-    """A thread's first heap starts with the address of its arena, which follows at once, and has no predecessor."""
-    with AUTHORS.suppress(OSError):
-        arena, previous = struct.unpack("NN", os.pread(memory, struct.calcsize("NN"), heap))
-        return int(arena) if heap < arena <= heap + _LARGEST_HEADER and not previous else 0
-    return 0
+def _headers(maps: bytes) -> dict[int, _Header]:
+    """The first words at each address where a thread's heap could start."""
+    mappings, found = pages.private_mappings(maps), {}
+    starts = (range(span.start + -span.start % _HEAP_ALIGNMENT, span.stop, _HEAP_ALIGNMENT) for span in mappings)
+    with open("/proc/self/mem", "rb", buffering=0) as memory:  # another thread may unmap what was listed
+        for heap in itertools.chain.from_iterable(starts):
+            with AUTHORS.suppress(OSError):
+                found[heap] = _Header(*struct.unpack("NNN", os.pread(memory.fileno(), struct.calcsize("NNN"), heap)))
+    return found
+
+
+def _arenas(headers: dict[int, _Header]) -> set[int]:
+    """A thread's first heap has no predecessor, and its arena follows its header at once."""
+    first = ((heap, header.arena) for heap, header in headers.items() if not header.previous)
+    return {arena for heap, arena in first if heap < arena <= heap + _LARGEST_HEADER}

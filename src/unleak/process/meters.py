@@ -3,25 +3,19 @@
 import functools
 import mmap
 import os
-import re
-import resource
 import sys
-from pathlib import Path
 
 from unleak import frameworks
 from unleak.device_memory import row
 from unleak.heap.shape import HOST
-from unleak.process import allocators
+from unleak.host_memory import CHARGED, HostUse, Pages
+from unleak.process import allocators, pages
+from unleak.process.pages import resident_memory
 from unleak.process.room import Room
-from unleak.process.with_gil import read_counters
-from unleak.protocol import ALLOCATED, RESIDENT
+from unleak.process.segments import Segments
 
 NO_EXACT_METER = "this allocator does not report how much memory is in use"
 _BLOCK_BYTES = 48  # roughly the mean size of Python's small objects
-# Mappings that are memory, and not a file on a disk or a device's window.
-_SHARED = re.compile(
-    rb"^(\w+)-(\w+) r..s \S+ \S+ \d+ +(?:/dev/zero|/dev/shm/|/memfd:|/SYSV|\[anon_shmem)", re.MULTILINE
-)
 
 
 class Meters:
@@ -33,6 +27,7 @@ class Meters:
 
     def __init__(self) -> None:
         self.devices = frameworks.device_counters()
+        self.segments = Segments()
         self._allocated = allocators.meter()
         self.refresh(with_free=True)
 
@@ -53,48 +48,46 @@ class Meters:
         """Allocated bytes on the host and on every device."""
         return self.allocated() + sum(use.allocated for use in self.devices.read().values())
 
-    def unallocated_on_devices(self) -> int:
-        """What the process has on the GPUs beyond its allocated bytes."""
-        return sum(use.cached + (use.outside or 0) for use in self.devices.read_with_driver().values())
+    def drifting(self) -> int:
+        """Memory that also moves without any allocation: resident pages, segments, and the rest of the GPUs'."""
+        on_devices = sum(use.cached + (use.outside or 0) for use in self.devices.read_with_driver().values())
+        return self.host().charged + on_devices
+
+    def host(self) -> Pages:
+        """With the segments as they were last counted, since counting them lets the program's threads run."""
+        return pages.counted()._replace(segments=self.segments.latest)
+
+    def outside(self) -> int:
+        """Private memory that is not malloc's, give or take a constant."""
+        resident, mapped = resident_memory()
+        return resident - mapped - allocators.reserved()
 
     def step_level(self) -> tuple[int, dict[str, int]]:
-        """All memory in use, and if there are GPUs the host's share and each of their measures.
+        """All memory in use, and apart from it what the system charges. With GPUs, also each one's and the host's use.
 
         Unlike `in_use` it has Python's small objects and what only the driver counts, so it takes longer.
         """
         host, uses = self.allocated() + _BLOCK_BYTES * sys.getallocatedblocks(), self.devices.read_with_driver()
         apart = {row(device, name): n for device, use in uses.items() for name, n in use.measures().items()}
         total = host + sum(use.allocated + (use.outside or 0) for use in uses.values())
-        return total, apart and {HOST: host, **apart}
+        self.segments.count()
+        return total, {CHARGED: self.host().charged, **(apart and {HOST: host, **apart})}
 
 
-def readings(in_copy: bool) -> dict[str, int]:
-    """The memory figures for a snapshot. A copy has not touched mapped files, so only private pages are counted."""
-    found = {ALLOCATED: allocated()} if allocators.meter() else {}
-    if in_copy:
-        resident, shared = resident_memory()
-        found[RESIDENT] = resident - shared - allocators.holes()
-    in_mappings = sum(map(len, shared_mappings()))
-    return {name: reading + in_mappings for name, reading in found.items()}
+def host_use(counted: Pages, in_copy: bool) -> HostUse:
+    """For a snapshot. `counted` is from the program, since a copy has not touched its files or its shared memory."""
+    in_use, maps = allocated() if allocators.meter() else None, pages.read_maps()
+    in_shared_mappings = sum(map(len, pages.shared_mappings(maps)))
+    if not in_copy:
+        return HostUse(counted, in_use, in_shared_mappings)
+    holes, counted = allocators.holes(maps), counted._replace(private=pages.counted().private)
+    return HostUse(counted, in_use, in_shared_mappings, pages.private_mappings(maps), holes)
 
 
 def allocated() -> int:
     if (read := allocators.meter()) is None:
         raise OSError(NO_EXACT_METER)
     return read()
-
-
-def shared_mappings() -> list[range]:
-    maps = Path("/proc/self/maps").read_bytes() if sys.platform == "linux" else b""
-    return [range(int(start, 16), int(end, 16)) for start, end in _SHARED.findall(maps)]
-
-
-def resident_memory() -> tuple[int, int]:
-    """Resident bytes, and how many of them are mapped files or shared memory. macOS reports only the peak."""
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0
-    _, resident, shared, *_ = read_counters("/proc/self/statm").split()
-    return int(resident) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
 
 
 def free_memory() -> int:

@@ -73,8 +73,8 @@ def charts(groups: Sequence[EqualFindings]) -> list[Chart]:
 
 
 def level_chart(watched: WatchedLoop) -> Chart:
-    """All the host's memory in use. Its curve belongs to no finding."""
-    return _chart(watched.loop, False, [(0, "", watched.history)])
+    """All the host's memory. Its curve belongs to no finding."""
+    return _chart(watched.loop, False, [(0, "", watched.charged or watched.history)])
 
 
 def device_charts(watched: WatchedLoop) -> list[Chart]:

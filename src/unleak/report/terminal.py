@@ -105,15 +105,20 @@ def whole_report(report: Report, ascii_only: bool) -> RenderableType:
     if rows := words.evidence(report):
         findings.insert(0, _evidence(rows))
     findings += [_holder_list(*found) for found in words.holder_lists(report)]
+    if rows := words.account(report):
+        findings.append(_evidence(rows))
     return layout(headline, [*_exhaustion(report), *findings], words.remarks(report))
 
 
 def _exhaustion(report: Report) -> list[RenderableType]:
     if (error := report.out_of_memory) is None:
         return []
-    cause = Paragraph(plain(words.ran_out(error), "bold red") + prose(f" {error.explanation}"))
-    fix = words.against_exhaustion(report)
-    return [Group(cause, Paragraph(Text("Fix: ", "bold green") + prose(fix))) if fix else cause]
+    parts: list[RenderableType] = [Paragraph(plain(words.ran_out(error), "bold red") + prose(f" {error.explanation}"))]
+    if error.location:
+        parts.append(plain(words.LAST_RISE) + source_line(error.location))
+    if fix := words.against_exhaustion(report):
+        parts.append(Paragraph(Text("Fix: ", "bold green") + prose(fix)))
+    return [Group(*parts)]
 
 
 def _evidence(rows: list[list[str]]) -> Table:

@@ -23,8 +23,18 @@ from unleak.report import process_names
 from unleak.sizes import size
 from unleak.thresholds.judging import LEAST_DATA_RATE
 
+LAST_RISE = "When its memory last rose, it was at "
 _AT_EXHAUSTION = "What held the most memory when it ran out:"
 _HOLDERS_NOW = "What holds the most memory now:"
+_ACCOUNT_ROWS = {
+    "charged": "Charged by the system",
+    "held": "  held by variables",
+    "unknown": "  in use, holder unknown",
+    "free": "  free, but kept by the allocator",
+    "outside": "  outside the allocator",
+    "segments": "  shared segments, not in `top`",
+    "files": "Mapped files, which `top` adds",
+}
 
 
 def place(location: Location) -> str:
@@ -98,7 +108,7 @@ def memory(device: str) -> str:
 
 
 def ran_out(error: OutOfMemory) -> str:
-    return f"Memory ran out on {memory(error.device)}."
+    return f"Memory ran out on {memory(error.device)}." if error.resident is None else "The process was killed."
 
 
 def against_exhaustion(report: Report) -> str:
@@ -222,7 +232,7 @@ def _clean_headline(report: Report, where: str) -> str:
 
 
 def evidence(report: Report) -> list[list[str]]:
-    """For a report without findings: a table of the memory in use in each loop. The first row has the headings."""
+    """For a report without findings: a table of the resident memory in each loop. The first row has the headings."""
     if report.verdict not in (Verdict.CLEAN, Verdict.INCONCLUSIVE) or not report.watched:
         return []
     rows = [["Loop", "Steps", "Start", "Peak", "End", "Growth/step"]]
@@ -237,9 +247,21 @@ def evidence(report: Report) -> list[list[str]]:
 
 
 def _levels(series: WatchedLoop | DeviceLevels) -> list[str]:
-    levels = [level for _, level in series.history]
+    levels = [level for _, level in (isinstance(series, WatchedLoop) and series.charged) or series.history]
     sizes = [size(level) for level in (levels[0], max(levels), levels[-1])] if levels else ["-"] * 3
     return [*sizes, "-" if series.bound is None else f"< {size(series.bound)}"]
+
+
+def account(report: Report) -> list[list[str]]:
+    """A table of the host's memory at the first snapshot and the last. The first row has the headings."""
+    if not report.accounts:
+        return []
+    rows = [["Host memory", "First snapshot", "Last", "Change"]]
+    for field, name in _ACCOUNT_ROWS.items():
+        first, last = (getattr(each, field) for each in (report.accounts[0], report.accounts[-1]))
+        if first is not None and last is not None and (first or last or field != "segments"):
+            rows.append([name, size(first), size(last), ("-" if last < first else "+") + size(abs(last - first))])
+    return rows
 
 
 def _native_headline(report: Report, seconds: float) -> str:

@@ -18,7 +18,9 @@ from unleak.heap.shape import HOST
 from unleak.heap.sites import Skipped
 from unleak.heap.skips import SkipCounts, Skips
 from unleak.heap.walk import Heap
-from unleak.protocol import ALLOCATED, Moment, Summary, Totals
+from unleak.host_memory import ALLOCATED, HostUse, split
+from unleak.process import pages
+from unleak.protocol import Moment, Summary, Totals
 from unleak.snapshot.backward import witnesses
 from unleak.thresholds import growth as thresholds
 
@@ -119,28 +121,25 @@ class Snapshot:
                 return heap
         return None
 
-    def summary(self, moment: Moment, meters: dict[str, int], small_objects: int | None) -> Summary:
-        """`small_objects` is what Python's own allocator had in use, if that could be read."""
+    def summary(self, moment: Moment, use: HostUse) -> Summary:
         sites = site_totals(self.heap)
         roots = [site for site in sites.values() if site.parent is None]
-        on_host = sum(site.total - sum(n for device, n in site.buffers.items() if device != HOST) for site in roots)
+        on_host = sum(site.on_host for site in roots)
         large = [pair for pair in sites.items() if pair[1].total >= thresholds.SMALLEST_SITE]
         # A parent is never smaller than its child, and comes first among equals, so no kept site loses its parent.
         largest = heapq.nlargest(_MOST_SITES, large, key=lambda pair: pair[1].total)
-        unexplained = {name: reading - on_host for name, reading in meters.items()}
+        unexplained, account = split(use, on_host, self.heap.buffers.on(HOST), pages.absent)
         unexplained |= rows(moment.on_devices, sum((Counter(site.buffers) for site in roots), Counter[str]()))
-        uncounted = None
+        uncounted, small_objects = None, use.small_objects.in_use if use.small_objects else None
         if small_objects is not None:
-            metered = sum(use.parts()[Portion.IN_USE] for use in moment.on_devices.values())
+            metered = sum(each.parts()[Portion.IN_USE] for each in moment.on_devices.values())
             on_devices = sum(site.total for site in roots) - on_host
             uncounted = unexplained[ALLOCATED] + small_objects + pooled_bytes() + metered - on_devices
             if self.skips:  # or the small objects that skipped items gain would show nowhere
                 unexplained[ALLOCATED] += small_objects
         limits = frozenset(self._readers.limits)
         left_out = 0 if self.skips else small_objects or 0
-        return Summary(
-            moment, dict(largest), unexplained, limits, skips=self.skips, uncounted=uncounted, small_objects=left_out
-        )
+        return Summary(moment, dict(largest), unexplained, limits, True, self.skips, uncounted, left_out, account)
 
 
 def site_totals(heap: Heap) -> dict[int, Totals]:

@@ -17,12 +17,13 @@ from unleak.heap.roots import Anchor, Root
 from unleak.heap.shape import HOST, Role
 from unleak.heap.sites import Reference, Site
 from unleak.heap.walk import Heap
+from unleak.host_memory import FRAGMENTS, OUTSIDE, SEGMENTS
 from unleak.journal import source
 from unleak.journal.gains import LineGains
 from unleak.journal.lines import Journal, Origins
 from unleak.kinds import Kind, Trait
 from unleak.protocol import Draft, Growth, LoopState, Moment
-from unleak.snapshot import advice, samples
+from unleak.snapshot import advice, host_growth, samples
 from unleak.snapshot.blame import Blame, Blamer
 from unleak.snapshot.bounds import shown_bound
 from unleak.snapshot.carriers import find_carrier
@@ -39,10 +40,16 @@ from unleak.snapshot.recognise import recognise
 from unleak.snapshot.samples import Sample
 from unleak.snapshot.skipped import SkippedItems
 from unleak.snapshot.spelling import Case
+from unleak.snapshot.working_state import is_working_state, last_step
 from unleak.thresholds import diagnosis as thresholds
 from unleak.thresholds.series import ENOUGH_RISES
 
 _MOST_SUSPECTS = 3
+_ON_HOST = {
+    "": (Kind.NATIVE_GROWTH, advice.unexplained_growth),
+    OUTSIDE: (Kind.NATIVE_GROWTH, host_growth.outside),
+    SEGMENTS: (Kind.SHARED_SEGMENTS, host_growth.segments),
+}
 
 
 @dataclass(frozen=True)
@@ -82,7 +89,9 @@ class _Explanation(NamedTuple):
 
 
 class Explainer:
-    def __init__(self, snapshot: Snapshot, evidence: Evidence, skipped: SkippedItems) -> None:
+    def __init__(self, snapshot: Snapshot, evidence: Evidence, skipped: SkippedItems, heaps: Sequence[range]) -> None:
+        """`heaps` are malloc's, where they can be read."""
+        self._heaps = heaps
         self._snapshot = snapshot
         self._skipped = skipped
         self._heap = snapshot.heap
@@ -99,7 +108,9 @@ class Explainer:
         self._bases[growth.key] = Basis()
         if growth.is_orphan and self._orphans_are_explained:
             return None
-        if growth.is_metered and not growth.is_orphan:  # free blocks, or the driver's: no object can hold those
+        if growth.row == FRAGMENTS:
+            return self._fragments(growth)
+        if growth.is_metered and not growth.is_orphan:  # free blocks, segments or the driver's: no object holds those
             return Draft(self._in_no_array(growth))
         gained = self._skipped.gained(growth, self._is_stored_directly)
         found = self._held(gained.sample, growth) if gained else self._explain(growth)
@@ -111,6 +122,7 @@ class Explainer:
         self._bases[growth.key] = replace(found.basis, gained=gained.objects if gained else (), is_known=is_known)
         return replace(
             draft,
+            last_step=last_step(self._evidence.moment.loops[growth.loop]) if draft.is_state else None,
             real_share=self._skipped.real_share(growth, gained),
             is_global=site is None or site.root.anchor is Anchor.GLOBAL,
             is_library_call=site is not None and site.root.is_library_call,
@@ -210,7 +222,7 @@ class Explainer:
             return _Explanation(Draft(finding), basis)
         # Only a library's objects are in the cycle. They often own native memory, as a figure owns its canvas.
         finding = replace(finding, library=libraries[0].partition(".")[0])
-        return _Explanation(Draft(finding, hides_memory=True, is_librarys_garbage=True), basis)
+        return _Explanation(Draft(finding, hides_memory=True), basis)
 
     def _held(self, sample: Sample, growth: Growth) -> _Explanation:
         """The usual case: `sample` leads from a variable to a holder that gains items."""
@@ -226,7 +238,7 @@ class Explainer:
         is_orphan = sample.root.anchor is Anchor.ELSEWHERE  # orphans share a reference path only by their class
         return found.with_draft(
             room=_room(suspect, growth),
-            is_state=found.draft.finding.kind is Kind.STORED_DATA and _is_working_state(suspect, growth),
+            is_state=found.draft.finding.kind is Kind.STORED_DATA and is_working_state(suspect, growth),
             is_librarys_garbage=bool(suspect.case.library) and self._is_garbage(weak_key(sample)),
             has_siblings=not is_orphan and bool(samples.siblings(heap, suspect.holder)),
         )
@@ -305,12 +317,27 @@ class Explainer:
         """Blame the line after which the meter rises and stays up."""
         heap, blamer, gains = self._heap, self.blamer(self._heap), self._evidence.gains.get(growth.row or HOST)
         line = gains.keeping_line(growth.meter_share) if gains else None
-        if growth.row:
+        if growth.device != HOST:
             finding = explain_row(heap, blamer, growth, self._evidence.moment.on_devices[growth.device], line)
         else:
-            words = advice.unexplained_growth(has_line=line is not None)
-            finding = Finding.of(Kind.NATIVE_GROWTH, words, line.location if line else None)
+            kind, words = _ON_HOST[growth.row]
+            finding = Finding.of(kind, words(line is not None), line.location if line else None)
         return recognise(finding, heap, [], blamer, line) if growth.is_orphan else finding
+
+    def _fragments(self, growth: Growth) -> Draft:
+        """Blame the holder whose new items lie between the free blocks of malloc's heap."""
+        heap, blamer = self._heap, self.blamer(self._heap)
+        visible = [holder for holder in growth.beside if holder.key in heap.sites and heap.sites[holder.key].parent]
+        pinned = sorted((host_growth.pinned_bytes(heap, h, self._heaps), index) for index, h in enumerate(visible))
+        holders = [visible[at] for nbytes, at in pinned[::-1] if nbytes >= thresholds.PINNED_SHARE * growth.trend.gain]
+        if not holders:
+            return Draft(Finding.of(Kind.FRAGMENTATION, host_growth.UNPINNED))
+        sample, *others = (samples.of_site(heap, heap.sites[each.key], each) for each in holders[:_MOST_SUSPECTS])
+        blame = blamer.for_growth(sample.route, sample.kept)
+        case = self._case(sample, blame)
+        words = host_growth.fragmentation(case, [Chains(heap).expression(other.route) for other in others])
+        draft = self._explanation(sample, Kind.FRAGMENTATION, words, blame, case.library).draft
+        return replace(draft, pinned_by=holders[0].key, hides_memory=False)
 
     def _case(self, sample: Sample, blame: Blame | None) -> Case:
         return case_of(sample, blame, self.blamer(sample.heap), self._evidence.moment)
@@ -341,12 +368,3 @@ def _room(suspect: Suspect, growth: Growth) -> int | None:
     if room is None and type(holder) is list and length and holder[-1] is None and growth.key not in growth.members:
         room = length
     return room if room and length <= room + 1 else None
-
-
-def _is_working_state(suspect: Suspect, growth: Growth) -> bool:
-    """A library's local variable within one call, or an array that is replaced by a larger one and then used."""
-    sample, blame = suspect.sample, suspect.blame
-    if sample.root.anchor is Anchor.LOCAL and sample.root.library and sample.route[0].label != "self":
-        return True
-    is_resized = growth.members == (growth.key,) and sample.heap.shape(suspect.holder).role is Role.ARRAY
-    return is_resized and not (blame and blame.direct and suspect.blamer.only_extends(blame, sample.route))

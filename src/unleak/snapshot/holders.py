@@ -33,7 +33,7 @@ def largest_holders(snapshot: Snapshot, count: int) -> tuple[Holder, ...]:
         sites += [top] if top.root.anchor in _CYCLES else _below(top)
     sites = [site for site in sites if totals[site.key].total >= _SMALLEST and _is_worth_naming(site, totals)]
     # GPU memory comes first, since it runs out first.
-    sites.sort(key=lambda site: (_on_devices(totals[site.key]), totals[site.key].total), reverse=True)
+    sites.sort(key=lambda site: ((each := totals[site.key]).total - each.on_host, each.total), reverse=True)
     return tuple(_holder(snapshot, _narrowed(site, totals), totals[site.key]) for site in sites[:count])
 
 
@@ -68,10 +68,6 @@ def _below(site: Site) -> list[Site]:
     return [child for child in site.children.values() if child.parent is site]
 
 
-def _on_devices(totals: Totals) -> int:
-    return sum(nbytes for device, nbytes in totals.buffers.items() if device != HOST)
-
-
 def _is_worth_naming(site: Site, totals: dict[int, Totals]) -> bool:
     """Libraries have much bookkeeping, and only their arrays can be the program's."""
     root = site.root
@@ -93,7 +89,7 @@ def _narrowed(site: Site, totals: dict[int, Totals]) -> Site:
 
 def _holder(snapshot: Snapshot, site: Site, totals: Totals) -> Holder:
     heap, root = snapshot.heap, site.root
-    devices = {HOST: totals.total - _on_devices(totals)} | {d: n for d, n in totals.buffers.items() if d != HOST}
+    devices = {HOST: totals.on_host} | {d: n for d, n in totals.buffers.items() if d != HOST}
     if root.anchor in _CYCLES:
         return _cycle(snapshot, root, root.edges[0][1], devices)
     ways = ((obj, heaviest_route(heap, obj)) for obj in site.objects[-100:])

@@ -18,12 +18,13 @@ from unleak.heap.roots import Root, program_roots
 from unleak.heap.shape import HOST
 from unleak.heap.skips import Skips, count_skipped
 from unleak.heap.young import Marker
-from unleak.process import meters
+from unleak.host_memory import split
+from unleak.process import meters, pages
 from unleak.process.channel import Stream
 from unleak.process.copies import describe_failure
 from unleak.proof.meter import ExactMeter
 from unleak.proof.trials import NOT_FORKED, Trials
-from unleak.protocol import ALLOCATED, Explain, Explained, Failure, Growth, Moment, Prove, Proved, Summary, Walk
+from unleak.protocol import Explain, Explained, Failure, Growth, Moment, Prove, Proved, Summary, Walk
 from unleak.snapshot.contents import Snapshot
 from unleak.snapshot.explain import Evidence, Explainer
 from unleak.snapshot.prover import Prover
@@ -56,17 +57,18 @@ def _is_unleaks(frame: FrameType) -> bool:
 
 def serve(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, FrameType] | None) -> None:
     """Answers the supervisor's three requests: `Walk`, `Explain` and `Prove`."""
-    readings = meters.readings(in_copy=copied is not None)
-    small_objects = ExactMeter().small_objects() if copied and ALLOCATED in readings else None
+    use = meters.host_use(evidence.moment.on_host, in_copy=copied is not None)
+    if copied and use.allocated is not None:
+        use = use._replace(small_objects=ExactMeter().small_objects())
     turn = stream.receive(Walk)
     evidence.moment.loops.update(evidence.recount() if copied else {})
     if limit := too_large(evidence.moment.free_memory[HOST], copied is not None):
-        totals = readings | rows(evidence.moment.on_devices, {})
+        totals = split(use, 0, (), pages.absent)[0] | rows(evidence.moment.on_devices, {})
         stream.send(Summary(evidence.moment, {}, totals, frozenset([limit]), is_walked=False))
         return
     # Skipping needs an exact count of allocated memory, to tell an item that was added from one that was replaced.
-    counts = {} if turn.skips is None and small_objects is None else turn.skips
-    may_sample = small_objects is not None and not evidence.moment.work
+    counts = {} if turn.skips is None and use.small_objects is None else turn.skips
+    may_sample = use.small_objects is not None and not evidence.moment.work
     collect = marker.collect_younger if count_skipped(counts or {}) >= _MANY_SKIPPED else gc.collect
     trials = Trials(copied, collect) if copied and turn.prepares_proofs else None
     newest = marker.newest() if copied and (counts or may_sample) else None
@@ -79,10 +81,10 @@ def serve(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, 
             if newest and not _are_items(snapshot, evidence.moment):
                 young = list({id(obj): obj for obj in marker.older_generation() + newest}.values())
                 snapshot = Snapshot(readers, young, roots(copied, evidence.subjects), Skips(counts, may_sample))
-            stream.send(snapshot.summary(evidence.moment, readings, small_objects))
+            stream.send(snapshot.summary(evidence.moment, use))
             order = stream.receive(Explain)
             skipped = SkippedItems(snapshot, order.uncounted)
-            explainer = Explainer(snapshot, evidence, skipped)
+            explainer = Explainer(snapshot, evidence, skipped, use.holes.heaps if use.holes else ())
             drafts = _for_each(order.growths, explainer.explain)
             stream.send(Explained(drafts, explainer.notes() if order.wants_notes else [], skipped.replaced))
             growths = stream.receive(Prove).growths

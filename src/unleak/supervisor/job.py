@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from unleak.event_log import EventLog
     from unleak.supervisor.listener import Listener
 
+_KILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # the second is a shell's word for the first
+
 
 @dataclass(frozen=True)
 class Job:
@@ -87,7 +89,8 @@ class Supervisor:
             session.wait()
             session.await_cleanup()
             session.on_signal = lambda number: processes.cancel() if number == signal.SIGINT else None
-            found = processes.finish(describe_ending(session.status or 0))
+            was_killed = session.status in _KILLED and not session.is_stopping
+            found = processes.finish(describe_ending(session.status or 0), was_killed)
         ending = session.finish()
         report = self._completed(found, ending)
         try:

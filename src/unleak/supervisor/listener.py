@@ -30,6 +30,7 @@ from unleak.protocol import (
     Proved,
     Request,
     SnapshotTaken,
+    StackLayout,
     Status,
     Summary,
     Used,
@@ -132,6 +133,8 @@ class Listener:
                         self._budget.is_program_ending = message.has_finished
                         in_order.submit(self._record, message)
                         in_order.submit(self._update_so_far)
+                    case StackLayout():
+                        self._meter.moments.layout = message
                     case Fulfilled():
                         self.fulfilled = message
                     case Counted():
@@ -149,7 +152,9 @@ class Listener:
                         return
 
     def _seen_from_outside(self, has_lost_agent: bool = False) -> SeenFromOutside:
-        return SeenFromOutside(tuple(self._meter.history.readings), free_memory(), has_lost_agent)
+        return SeenFromOutside(
+            tuple(self._meter.history.readings), free_memory(), has_lost_agent, self._meter.moments.last_seen()
+        )
 
     def _update_so_far(self) -> None:
         if self._is_live:

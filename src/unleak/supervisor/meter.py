@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from unleak.judge.children import ChildHistory
+from unleak.supervisor.last_moments import LastMoments
 
 _FIELDS = re.compile(r"^(Name|RssAnon|VmLib):\s*(\S+)", re.MULTILINE)
 
@@ -32,6 +33,7 @@ class Meter:
         """`connection` is the agent's descriptor in that process, and its inode."""
         self.history = ChildHistory(pid, "", "", 0)
         self.has_closed_connection = False
+        self.moments = LastMoments(pid)
         self._connection = connection
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._read_until_the_end, daemon=True)
@@ -43,9 +45,13 @@ class Meter:
 
     def _read_until_the_end(self) -> None:
         started = time.monotonic()
-        while not self._is_over.wait(pause(started)):
-            self.history = read(self.history.pid, self.history) or self.history
-            self.has_closed_connection = self.has_closed_connection or self._is_connection_closed()
+        due = started + pause(started)
+        while not self._is_over.wait(self.moments.pause):
+            self.moments.read()
+            if time.monotonic() >= due:
+                self.history = read(self.history.pid, self.history) or self.history
+                self.has_closed_connection = self.has_closed_connection or self._is_connection_closed()
+                due = time.monotonic() + pause(started)
 
     def _is_connection_closed(self) -> bool:
         if self._connection is None:

@@ -89,7 +89,7 @@ class Processes:
             reports = [*self._judge.reports, *filter(None, (listener.so_far for listener in self._unreported))]
         return merging.merge(reports) if reports else None
 
-    def finish(self, ending: str = "") -> Report:
+    def finish(self, ending: str = "", was_killed: bool = False) -> Report:
         """`ending` says how the job ended, unless it simply finished."""
         if self._entrance:
             self._entrance[0].shutdown(socket.SHUT_RD)  # those that wait to be accepted still are
@@ -100,7 +100,8 @@ class Processes:
             self._end(top, is_main=True)
         for thread in self._threads:
             thread.join()
-        self._record(JOB, JobEnded(ending, tuple(self._common.children.finish(self._judge.judged_pids))))
+        children = tuple(self._common.children.finish(self._judge.judged_pids))
+        self._record(JOB, JobEnded(ending, children, was_killed))
         return self._judge.report
 
     def _record(self, process: int, event: Event) -> None:

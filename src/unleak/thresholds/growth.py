@@ -17,4 +17,6 @@ LEAST_ORPHAN_RATE = 4_000  # slower growth that no variable leads to is the libr
 LEAST_GARBAGE = 256_000  # bytes of buffers in waiting cycles. Every program has some small ones
 # What no site explains needs a rate per step and a total gain, because allocators and caches drift.
 LEAST_ALLOCATED_GAIN = 400_000  # bytes that no path accounts for. Allocators keep less than this at hand
-LEAST_RESIDENT = (250_000, 32_000_000)  # the rate and the gain for resident memory, which drifts far more
+LEAST_MAPPED_GAIN = 10_000_000  # bytes outside the allocators, where libraries touch their own data bit by bit
+LARGE_GAIN = 32_000_000  # bytes: more than resident memory drifts. Growth that adds up to this counts at any rate
+LEAST_RESIDENT = (250_000, LARGE_GAIN)  # the rate and the gain for resident memory

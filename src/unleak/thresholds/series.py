@@ -13,6 +13,7 @@ MARGIN = 2
 
 BLOCKS = 32  # a series with over twice as many points is judged by the least of each block, which noise hardly moves
 SPIKE_POINTS = 8  # among fewer, a high point may be a sawtooth's only sample, so it must dwarf the range of the rest
+SPIKE_LEVEL = 0.9  # of a spike's height. Its neighbours above this are the same spike, where a ramp's would be lower
 
 # A straight floor under many spikes.
 LINE_POINTS = 6  # two make any line, and noise puts four more on it less than once in a thousand series

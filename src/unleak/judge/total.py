@@ -1,0 +1,63 @@
+"""The last check of a process without findings: the total that the system charges must be flat, or be accounted for."""
+
+import itertools
+from collections.abc import Sequence
+
+from unleak.findings import HostAccount, Report
+from unleak.host_memory import ALLOCATED, CHARGED, FRAGMENTS, OUTSIDE, RESIDENT, SEGMENTS
+from unleak.judge.history import growing
+from unleak.judge.nests import NestRecord
+from unleak.protocol import LoopState, Status, Summary
+from unleak.series import Point
+from unleak.sizes import size
+from unleak.thresholds.growth import LARGE_GAIN, MOST
+
+_PARTS = {
+    "held": "is held by the program's variables",
+    "unknown": "is in use, with no known holder",
+    "free": "is free, but kept by the allocator",
+    "outside": "is outside the allocator",
+    "segments": "is in shared segments",
+}
+
+
+def doubt_about_total(report: Report, status: Status, nest: NestRecord | None) -> str:
+    """`nest` is the main one, if it has had enough snapshots."""
+    states = [nest.state(key) for key in nest.moment.loops] if nest else filter(None, [status.longest_loop])
+    gain = max((_steady_gain(state) for state in states), default=0) + status.unseen_gain
+    if gain < LARGE_GAIN or (nest and _is_accounted_for(report, nest)):
+        return ""
+    part = "" if status.unseen_gain else largest_part(report.accounts)
+    return (
+        f"Resident memory rose by {size(gain)} and did not level off, but the snapshots do not show why.{part} "
+        "Let it run for longer."
+    )
+
+
+def _steady_gain(state: LoopState) -> int:
+    trend = growing([Point(*reading) for reading in state.levels_apart.get(CHARGED, ())], noise=LARGE_GAIN)
+    return int(trend.steady_gain) if trend else 0
+
+
+def _is_accounted_for(report: Report, nest: NestRecord) -> bool:
+    """Whether most of what the snapshots saw the total gain is in the notes, or fills what was allocated before."""
+    charged = [summary.moment.on_host.charged for summary in nest.summaries]
+    start = charged.index(min(charged))
+    gain, committed = max(charged[start:]) - charged[start], [_committed(s) for s in nest.summaries[start:]]
+    rise = max(now - least for now, least in zip(committed, itertools.accumulate(committed, min), strict=True))
+    noted = sum(max((held for _, held in finding.history), default=0) for finding in report.findings)
+    return gain >= MOST * LARGE_GAIN and rise - noted < MOST * gain
+
+
+def _committed(summary: Summary) -> int:
+    rows = summary.unexplained
+    in_use = rows.get(RESIDENT, rows.get(ALLOCATED, 0)) + sum(s.on_host for s in summary.roots)
+    return in_use + sum(rows.get(name, 0) for name in (FRAGMENTS, OUTSIDE, SEGMENTS))
+
+
+def largest_part(accounts: Sequence[HostAccount]) -> str:
+    """A sentence about the part that has gained the most, with a space before it. Empty without accounts."""
+    if not accounts:
+        return ""
+    gains = {part: (getattr(accounts[-1], part) or 0) - (getattr(accounts[0], part) or 0) for part in _PARTS}
+    return f" Most of that {_PARTS[max(gains, key=gains.__getitem__)]}."

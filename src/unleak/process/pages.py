@@ -1,0 +1,57 @@
+"""Asks the kernel which of the process's memory is mapped, and which is resident."""
+
+import ctypes
+import mmap
+import re
+import resource
+import sys
+from pathlib import Path
+
+from unleak.heap.interpreter import libc_function
+from unleak.host_memory import Pages
+from unleak.process.with_gil import read_counters
+
+_SHMEM = re.compile(rb"RssShmem:\s*(\d+) kB")
+# Mappings that are memory, and not a file on a disk or a device's window.
+_SHARED = re.compile(
+    rb"^(\w+)-(\w+) r..s \S+ \S+ \d+ +(?:/dev/zero|/dev/shm/|/memfd:|/SYSV|\[anon_shmem)", re.MULTILINE
+)
+_PRIVATE = re.compile(rb"^(\w+)-(\w+) rw.p \S+ \S+ 0\b", re.MULTILINE)
+_mincore = libc_function("mincore", ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_char_p)
+
+
+def resident_memory() -> tuple[int, int]:
+    """Resident bytes, and how many of them are mapped files or shared memory. macOS reports only the peak."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, 0
+    _, resident, shared, *_ = read_counters("/proc/self/statm").split()
+    return int(resident) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
+
+
+def counted() -> Pages:
+    """Without the segments, which the kernel counts for no process."""
+    resident, mapped = resident_memory()
+    found = _SHMEM.findall(read_counters("/proc/self/status")) if sys.platform == "linux" else []
+    shared = sum(1024 * int(kilobytes) for kilobytes in found)
+    return Pages(resident - mapped, shared, max(mapped - shared, 0))
+
+
+def read_maps() -> bytes:
+    return Path("/proc/self/maps").read_bytes() if sys.platform == "linux" else b""
+
+
+def shared_mappings(maps: bytes) -> list[range]:
+    return [range(int(start, 16), int(end, 16)) for start, end in _SHARED.findall(maps)]
+
+
+def private_mappings(maps: bytes) -> list[range]:
+    """Those that can be written and have no file behind them."""
+    return [range(int(start, 16), int(end, 16)) for start, end in _PRIVATE.findall(maps)]
+
+
+def absent(span: range) -> int:
+    """The bytes in the whole pages of `span` that are not resident."""
+    first, end = -(-span.start // mmap.PAGESIZE), span.stop // mmap.PAGESIZE
+    flags = ctypes.create_string_buffer(max(end - first, 0))
+    has_failed = _mincore(first * mmap.PAGESIZE, len(flags) * mmap.PAGESIZE, flags)
+    return 0 if has_failed else flags.raw.count(0) * mmap.PAGESIZE

@@ -1,0 +1,63 @@
+"""Tells data that each step works on, such as a KV cache, from data that is only gathered, such as predictions."""
+
+import ast
+import operator
+import sys
+from collections.abc import Iterator
+
+from unleak.heap import frames
+from unleak.heap.shape import Role
+from unleak.journal import source
+from unleak.protocol import Growth, LoopState
+from unleak.snapshot.mechanisms import Suspect
+
+_RANGE_ITERATOR = type(iter(range(0)))
+
+
+def is_working_state(suspect: Suspect, growth: Growth) -> bool:
+    """A variable that a library's loop reads, or an array that is replaced by a larger one and then used."""
+    sample, blame = suspect.sample, suspect.blame
+    if (frame := sample.root.frame) and sample.root.is_library_call and (name := sample.route[0].label) != "self":
+        return is_read_in_loop(source.parse(frame.f_code.co_filename), frame.f_lineno or 0, name)
+    is_resized = growth.members == (growth.key,) and sample.heap.shape(suspect.holder).role is Role.ARRAY
+    return is_resized and not (blame and blame.direct and suspect.blamer.only_extends(blame, sample.route))
+
+
+def last_step(loop: LoopState) -> int | None:
+    """The step at which a running loop ends, if it goes over a `range`. Of nested ranges, the longest is taken."""
+    file, first = loop.location.file, loop.location.line
+    stack = (frame for frame in frames.stack(sys._getframe()) if frame.f_code.co_filename == file)
+    inside = (frame for frame in stack if first <= (frame.f_lineno or 0) <= loop.last_line)
+    ranges = [value for frame in inside for value in frames.temporaries(frame) if type(value) is _RANGE_ITERATOR]
+    return loop.iterations + max(map(operator.length_hint, ranges)) if ranges else None
+
+
+def is_read_in_loop(module: ast.Module, line: int, name: str) -> bool:
+    """Whether a loop around `line` uses the variable for anything but adding to it."""
+    loops = (node for node in ast.walk(module) if isinstance(node, ast.For | ast.AsyncFor | ast.While))
+    around = (loop for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0))
+    return any(True for loop in around for statement in loop.body for _ in _reads(statement, name))
+
+
+def _reads(node: ast.AST, name: str) -> Iterator[ast.Name]:
+    match node:
+        case ast.Name(id=found, ctx=ast.Load()) if found == name:
+            yield node
+        case ast.Assign(targets=[target]) | ast.AugAssign(target=target) if _variable(target) == name:
+            pass
+        case ast.Expr(value=ast.Call(func=method)) if _variable(method) == name:  # such as `append`
+            pass
+        case ast.Call(func=ast.Name(id="len")) | ast.Compare(ops=[ast.Is() | ast.IsNot()]):
+            pass
+        case _:
+            for child in ast.iter_child_nodes(node):
+                yield from _reads(child, name)
+
+
+def _variable(expression: ast.expr) -> str:
+    match expression:
+        case ast.Name(id=name):
+            return name
+        case ast.Attribute(value=owner) | ast.Subscript(value=owner) | ast.Call(func=owner):
+            return _variable(owner)
+    return ""
