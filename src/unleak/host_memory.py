@@ -60,9 +60,10 @@ class HostUse(NamedTuple):
     pages: Pages
     allocated: int | None  # by malloc
     in_shared_mappings: int
-    private_mappings: Sequence[range] | None = None  # sorted. None if the walks happen in the program, and add to it
-    holes: Holes | None = None
-    small_objects: SmallObjects | None = None
+    private_mappings: Sequence[range]  # sorted
+    present: int  # of those. Unlike the kernel's count it has pages that were only read, as do the buffers within them
+    holes: Holes | None
+    small_objects: SmallObjects | None
 
 
 def split(
@@ -73,11 +74,11 @@ def split(
     The walk has found `walked` bytes, with `buffers` among them. `absent` gives the bytes that are not resident.
     """
     pages, holes, small = use.pages, use.holes, use.small_objects or SmallObjects(0, 0)
-    large = (span for span in buffers if len(span) >= LEAST_MAPPED and _is_in(span, use.private_mappings or ()))
+    large = (span for span in buffers if len(span) >= LEAST_MAPPED and _is_in(span, use.private_mappings))
     unwritten = {span: absent(span) for span in large}
     beyond = use.in_shared_mappings - walked
     rows = {} if use.allocated is None else {ALLOCATED: use.allocated + beyond}
-    committed = pages.private + sum(unwritten.values())
+    committed = use.present + sum(unwritten.values())
     if holes and use.allocated is not None and use.small_objects:
         in_heaps = sum(nbytes for span, nbytes in unwritten.items() if _is_in(span, holes.heaps))
         in_allocators = use.allocated + holes.free - holes.absent + small.in_arenas
@@ -85,7 +86,7 @@ def split(
         rows[FRAGMENTS] = max(holes.free - max(holes.absent - in_heaps, 0), 0) + small.in_arenas - small.in_use
         # Below zero, native code has yet to write to a block from malloc, and a rise is that block filling up.
         rows[OUTSIDE] = max(committed - in_heaps - in_allocators, 0)
-    elif use.private_mappings is not None:
+    else:
         rows[RESIDENT] = committed + beyond
     rows[SEGMENTS] = pages.segments
     # Sizes of objects are estimates, so each figure gives way to those before it, and the sum is the kernel's.

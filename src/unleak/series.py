@@ -118,7 +118,7 @@ class _Floor:
             self.swing = max(*_swings(points), min(creep, self.swing))
         self.points = points
         self.steps = [point.step for point in points]
-        self.levels = _suffix_minima(points)
+        self.levels = suffix_minima(points)
         self.last = len(points) - 1
         self.rises = self._latest_rises()
 
@@ -253,14 +253,15 @@ class _Floor:
         return _Result(Answer.FLAT, self.points[start], high)
 
 
-def _suffix_minima(points: Sequence[Point]) -> list[float]:
+def suffix_minima(points: Sequence[Point]) -> list[float]:
+    """The floor at each point."""
     return list(itertools.accumulate((point.value for point in reversed(points)), min))[::-1]
 
 
 def _swings(points: Sequence[Point]) -> list[float]:
     """At each point, what has been built up and is given back later."""
     before = itertools.accumulate((point.value for point in points), min)
-    lows = map(max, before, _suffix_minima(points))
+    lows = map(max, before, suffix_minima(points))
     return [point.value - low for point, low in zip(points, lows, strict=True)]
 
 

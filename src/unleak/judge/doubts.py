@@ -74,6 +74,8 @@ def about_unwatched_time(report: Report, coverage: Coverage, assessment: Assessm
     main = assessment.main_nest() if assessment.judged_nests() else None
     if report.out_of_memory and report.out_of_memory.cause is ErrorCause.LEAK:
         return report, "Memory grew until it ran out, but the snapshots do not show what holds it."
+    if report.out_of_memory and report.out_of_memory.resident is not None:
+        return report, "Nothing had grown steadily, but the process was killed."
     if coverage.has_stopped_watching:
         return report, "Nothing had grown when unleak stopped watching, but the rest of the run was not seen."
     has_grown = any(loop.fastest_rate >= LEAST_DATA_RATE for loop in report.watched)

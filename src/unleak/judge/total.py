@@ -11,6 +11,7 @@ from unleak.protocol import LoopState, Status, Summary
 from unleak.series import Point
 from unleak.sizes import size
 from unleak.thresholds.growth import LARGE_GAIN, MOST
+from unleak.thresholds.judging import LARGE_BOUND
 
 _PARTS = {
     "held": "is held by the program's variables",
@@ -40,13 +41,18 @@ def _steady_gain(state: LoopState) -> int:
 
 
 def _is_accounted_for(report: Report, nest: NestRecord) -> bool:
-    """Whether most of what the snapshots saw the total gain is in the notes, or fills what was allocated before."""
+    """Whether most of what the snapshots saw the total gain is in the notes, or fills what was allocated before.
+
+    Some free blocks are the allocator warming up, since they were not judged to be fragments.
+    """
     charged = [summary.moment.on_host.charged for summary in nest.summaries]
     start = charged.index(min(charged))
     gain, committed = max(charged[start:]) - charged[start], [_committed(s) for s in nest.summaries[start:]]
     rise = max(now - least for now, least in zip(committed, itertools.accumulate(committed, min), strict=True))
     noted = sum(max((held for _, held in finding.history), default=0) for finding in report.findings)
-    return gain >= MOST * LARGE_GAIN and rise - noted < MOST * gain
+    holes = [summary.unexplained.get(FRAGMENTS, 0) for summary in nest.summaries[start:]]
+    warming_up = min(max(holes) - holes[0], LARGE_BOUND)
+    return gain >= MOST * LARGE_GAIN and rise - noted - warming_up < MOST * gain
 
 
 def _committed(summary: Summary) -> int:

@@ -10,10 +10,11 @@ from dataclasses import replace
 from unleak.device_memory import Measure, Portion, row, split_row
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST
-from unleak.host_memory import ALLOCATED, CHARGED, FRAGMENTS, OUTSIDE, RESIDENT, SEGMENTS
+from unleak.host_memory import ALLOCATED, FRAGMENTS, OUTSIDE, RESIDENT, SEGMENTS
+from unleak.judge import holes
 from unleak.judge.history import LoopHistory, growing, is_enough, is_unbroken, keeps_up
 from unleak.protocol import NATIVE, Growth, Summary
-from unleak.series import Answer, Point, Trend, estimate, slope, straight_floor
+from unleak.series import Point, Trend, estimate, slope, straight_floor
 from unleak.thresholds import growth as thresholds
 from unleak.thresholds.judging import MAJOR_GAIN
 from unleak.thresholds.series import ENOUGH_RISES
@@ -73,7 +74,9 @@ def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
     device, part = (HOST, Portion.IN_USE) if meter in _LEAST_ON_HOST else split_row(meter)
     plain = metered(history, meter)
     if meter == FRAGMENTS:
-        plain = _as_charged(history, plain)
+        if not holes.comes_in_pieces(history):
+            return None
+        plain = holes.as_charged(history, plain)
     floor = straight_floor(plain)  # it has none of the readings that other threads have lifted
     # A rise that began late counts from there, however long the row was flat before. It must be exact, or large.
     late = plain[estimate(plain).start + 1 :]
@@ -83,7 +86,8 @@ def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
             continue
         if meter == ALLOCATED and points is not floor and _is_in_flight(history, points[trend.start :]):
             continue
-        if part in _FREE_MEASURES and not _is_confirmed(history, meter, len(points)):
+        is_free_on_device = device != HOST and part in _FREE_MEASURES
+        if is_free_on_device and not _is_confirmed(history, row(device, _FREE_MEASURES[part]), len(points)):
             continue
         if meter == ALLOCATED and (share := _real_share(history, points[trend.start :])) < 1:
             trend = trend.scaled(share)._replace(gain=trend.gain * share)
@@ -91,7 +95,7 @@ def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
                 continue
             points = [point._replace(value=point.value * share) for point in points]
         return _as_growth(history, meter, points, trend)
-    rise = _unsteady_rise(plain) if meter == FRAGMENTS else None
+    rise = holes.unsteady_rise(plain) if meter == FRAGMENTS else None
     return rise and _as_growth(history, meter, plain, rise)
 
 
@@ -117,29 +121,8 @@ def _as_growth(history: LoopHistory, meter: str, points: list[Point], trend: Tre
     return replace(growth, is_orphan=True, gained_orphans=_gained_orphans(history), meter_share=share)
 
 
-def _as_charged(history: LoopHistory, holes: list[Point]) -> list[Point]:
-    """Free blocks count only as far as the total has risen with them. Freeing a data set makes holes, and no growth."""
-    totals = dict(point[:2] for point in history.points(history.summaries, lambda s: s.moment.on_host.charged))
-    return [
-        point._replace(value=min(point.value, holes[0].value + totals[point.step] - totals[holes[0].step]))
-        for point in holes
-    ]
-
-
-def _unsteady_rise(holes: list[Point]) -> Trend | None:
-    """Holes come in bursts, with long pauses in which small blocks fill them. It counts if a holder is found to pin."""
-    floor = list(itertools.accumulate((point.value for point in reversed(holes)), min))[::-1]
-    rises = sum(after - before >= MAJOR_GAIN for before, after in itertools.pairwise(floor))
-    if rises < ENOUGH_RISES or (gain := floor[-1] - holes[0].value) < thresholds.LARGE_GAIN:
-        return None
-    steps = holes[-1].step - holes[0].step
-    return Trend(gain / steps, 0, steps, gain, rises / (len(holes) - 1), Answer.UNDECIDED, 0, gain / steps)
-
-
-def _is_confirmed(history: LoopHistory, meter: str, snapshots: int) -> bool:
+def _is_confirmed(history: LoopHistory, measure: str, snapshots: int) -> bool:
     """Free blocks come and go with each batch's shape. The readings between snapshots tell a trend from chance."""
-    device, part = split_row(meter)
-    measure = CHARGED if device == HOST else row(device, _FREE_MEASURES[part])
     levels = [Point(*reading) for reading in history.state.levels_apart.get(measure, ())]
     return len(levels) < thresholds.DENSE_FACTOR * snapshots or growing(levels) is not None
 

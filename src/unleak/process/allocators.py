@@ -1,16 +1,20 @@
-"""Asks whichever allocator serves `malloc` how many bytes it has handed out."""
+"""Asks whichever allocator serves `malloc` how many bytes it has handed out, and Python's own the same."""
 
 import ctypes
 import functools
+import re
 from collections.abc import Callable
 
 from unleak.heap.interpreter import libc_function
-from unleak.host_memory import Holes
+from unleak.host_memory import Holes, SmallObjects
 from unleak.process import arenas, pages
 
 _MALLOC_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 _PROBE_BYTES, _PROBES = 100_000, 8  # below the size at which glibc maps a block, since freeing that would retune it
 _TRIES = 3  # other threads may free memory meanwhile
+_SMALL_OBJECTS = re.compile(rb"bytes in allocated blocks\s*=\s*([\d,]+)")
+_ARENAS = re.compile(rb"bytes/arena\s*=\s*([\d,]+)")
+_STATISTICS_BYTES = 16_000
 _Size = ctypes.c_size_t
 
 
@@ -21,6 +25,9 @@ class _MallocInfo(ctypes.Structure):
 _mallinfo = libc_function("mallinfo2", _MallocInfo)  # glibc 2.33 and later
 _mallctl = libc_function("mallctl", ctypes.c_int, ctypes.c_char_p, *[ctypes.c_void_p] * 3, _Size)
 _property = libc_function("MallocExtension_GetNumericProperty", ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+_python_statistics = libc_function("_PyObject_DebugMallocStats", ctypes.c_int, ctypes.c_void_p)
+_fmemopen = libc_function("fmemopen", ctypes.c_void_p, ctypes.c_char_p, _Size, ctypes.c_char_p)
+_fclose = libc_function("fclose", ctypes.c_int, ctypes.c_void_p)
 _malloc, _free = libc_function("malloc", ctypes.c_void_p, _Size), libc_function("free", None, ctypes.c_void_p)
 
 
@@ -59,6 +66,17 @@ def holes(maps: bytes) -> Holes | None:
         return None
     free, heaps = int(_mallinfo().fordblks), arenas.heaps(maps)
     return Holes(free, heaps, sum(map(pages.absent, heaps)))
+
+
+def small_objects() -> SmallObjects | None:
+    """Python reports these only as text. With PYTHONMALLOC=malloc there are none."""
+    text = ctypes.create_string_buffer(_STATISTICS_BYTES)
+    if not (_python_statistics and (stream := _fmemopen(text, len(text), b"w"))):
+        return None
+    _python_statistics(stream)
+    _fclose(stream)
+    matches = _SMALL_OBJECTS.search(text.value), _ARENAS.search(text.value)
+    return SmallObjects(*(int(match[1].replace(b",", b"")) if match else 0 for match in matches))
 
 
 def reserved() -> int:

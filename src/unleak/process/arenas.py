@@ -7,6 +7,7 @@ and the copy would hang as soon as it measured its memory.
 import contextlib
 import ctypes
 import itertools
+import mmap
 import os
 import re
 import struct
@@ -71,6 +72,8 @@ def _headers(maps: bytes) -> dict[int, _Header]:
     starts = (range(span.start + -span.start % _HEAP_ALIGNMENT, span.stop, _HEAP_ALIGNMENT) for span in mappings)
     with open("/proc/self/mem", "rb", buffering=0) as memory:  # another thread may unmap what was listed
         for heap in itertools.chain.from_iterable(starts):
+            if pages.absent(range(heap, heap + mmap.PAGESIZE)):  # reading it would make it present
+                continue
             with AUTHORS.suppress(OSError):
                 found[heap] = _Header(*struct.unpack("NNN", os.pread(memory.fileno(), struct.calcsize("NNN"), heap)))
     return found

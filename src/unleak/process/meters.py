@@ -74,14 +74,19 @@ class Meters:
         return total, {CHARGED: self.host().charged, **(apart and {HOST: host, **apart})}
 
 
-def host_use(counted: Pages, in_copy: bool) -> HostUse:
+def host_use(counted: Pages) -> HostUse:
     """For a snapshot. `counted` is from the program, since a copy has not touched its files or its shared memory."""
-    in_use, maps = allocated() if allocators.meter() else None, pages.read_maps()
-    in_shared_mappings = sum(map(len, pages.shared_mappings(maps)))
-    if not in_copy:
-        return HostUse(counted, in_use, in_shared_mappings)
-    holes, counted = allocators.holes(maps), counted._replace(private=pages.counted().private)
-    return HostUse(counted, in_use, in_shared_mappings, pages.private_mappings(maps), holes)
+    maps = pages.read_maps()
+    private = pages.private_mappings(maps)
+    return HostUse(
+        counted,
+        allocated() if allocators.meter() else None,
+        sum(map(len, pages.shared_mappings(maps))),
+        private,
+        sum(len(span) - pages.absent(span) for span in private) if private else counted.private,
+        allocators.holes(maps),
+        allocators.small_objects(),
+    )
 
 
 def allocated() -> int:

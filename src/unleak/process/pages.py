@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import re
 import resource
 import sys
@@ -17,6 +18,7 @@ _SHARED = re.compile(
     rb"^(\w+)-(\w+) r..s \S+ \S+ \d+ +(?:/dev/zero|/dev/shm/|/memfd:|/SYSV|\[anon_shmem)", re.MULTILINE
 )
 _PRIVATE = re.compile(rb"^(\w+)-(\w+) rw.p \S+ \S+ 0\b", re.MULTILINE)
+_MOST_PAGES = os.sysconf("SC_PHYS_PAGES")
 _mincore = libc_function("mincore", ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_char_p)
 
 
@@ -50,8 +52,9 @@ def private_mappings(maps: bytes) -> list[range]:
 
 
 def absent(span: range) -> int:
-    """The bytes in the whole pages of `span` that are not resident."""
+    """The bytes in the whole pages of `span` that are not resident. Of a vast reservation, only the start is read."""
     first, end = -(-span.start // mmap.PAGESIZE), span.stop // mmap.PAGESIZE
-    flags = ctypes.create_string_buffer(max(end - first, 0))
-    has_failed = _mincore(first * mmap.PAGESIZE, len(flags) * mmap.PAGESIZE, flags)
-    return 0 if has_failed else flags.raw.count(0) * mmap.PAGESIZE
+    flags = ctypes.create_string_buffer(min(max(end - first, 0), _MOST_PAGES))
+    if _mincore(first * mmap.PAGESIZE, len(flags) * mmap.PAGESIZE, flags):
+        return 0
+    return (flags.raw.count(0) + max(end - first - _MOST_PAGES, 0)) * mmap.PAGESIZE

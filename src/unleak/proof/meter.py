@@ -2,18 +2,11 @@
 
 import ctypes
 import mmap
-import os
-import re
-import sys
 
 from unleak import frameworks
 from unleak.heap.interpreter import libc_function
-from unleak.host_memory import SmallObjects
-from unleak.process import meters, pages
+from unleak.process import allocators, meters, pages
 
-_SMALL_OBJECTS = re.compile(rb"bytes in allocated blocks\s*=\s*([\d,]+)")
-_ARENAS = re.compile(rb"bytes/arena\s*=\s*([\d,]+)")
-_STDERR = 2
 _advise = libc_function("madvise", ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)  # fails once unmapped
 _malloc = libc_function("malloc", ctypes.c_void_p, ctypes.c_size_t)
 _free = libc_function("free", None, ctypes.c_void_p)
@@ -22,25 +15,17 @@ _CACHED_BLOCKS = 16  # of each class. The cache takes 7 by default
 
 
 class ExactMeter:
-    """For a forked copy only. It redirects stderr, the one place where Python reports its small objects' bytes."""
+    """For a forked copy only."""
 
     def __init__(self) -> None:
-        self._statistics, sink = os.pipe()
-        os.dup2(sink, _STDERR)
         self._mappings = pages.shared_mappings(pages.read_maps())
 
     def read(self) -> int:
         in_pools = frameworks.pooled_bytes() + sum(frameworks.device_bytes_in_copy().values())
         in_mappings = sum(len(span) for span in self._mappings if not _advise(span.start, len(span), mmap.MADV_NORMAL))
-        in_objects = self.small_objects().in_use
+        in_objects = small.in_use if (small := allocators.small_objects()) else 0
         _fill_thread_cache()
         return in_objects + meters.allocated() + in_pools + in_mappings
-
-    def small_objects(self) -> SmallObjects:
-        sys._debugmallocstats()
-        text = os.read(self._statistics, 1 << 16)
-        matches = _SMALL_OBJECTS.search(text), _ARENAS.search(text)
-        return SmallObjects(*(int(match[1].replace(b",", b"")) if match else 0 for match in matches))
 
 
 def _fill_thread_cache() -> None:

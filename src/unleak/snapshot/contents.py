@@ -121,7 +121,8 @@ class Snapshot:
                 return heap
         return None
 
-    def summary(self, moment: Moment, use: HostUse) -> Summary:
+    def summary(self, moment: Moment, use: HostUse, is_exact: bool) -> Summary:
+        """`is_exact` says that `use` has all memory in use, and that no earlier walk has added to it."""
         sites = site_totals(self.heap)
         roots = [site for site in sites.values() if site.parent is None]
         on_host = sum(site.on_host for site in roots)
@@ -130,7 +131,7 @@ class Snapshot:
         largest = heapq.nlargest(_MOST_SITES, large, key=lambda pair: pair[1].total)
         unexplained, account = split(use, on_host, self.heap.buffers.on(HOST), pages.absent)
         unexplained |= rows(moment.on_devices, sum((Counter(site.buffers) for site in roots), Counter[str]()))
-        uncounted, small_objects = None, use.small_objects.in_use if use.small_objects else None
+        uncounted, small_objects = None, use.small_objects.in_use if is_exact and use.small_objects else None
         if small_objects is not None:
             metered = sum(each.parts()[Portion.IN_USE] for each in moment.on_devices.values())
             on_devices = sum(site.total for site in roots) - on_host

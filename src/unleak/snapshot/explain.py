@@ -36,6 +36,7 @@ from unleak.snapshot.device_growth import explain_row
 from unleak.snapshot.mechanisms import Gains, Suspect, classify, weak_key
 from unleak.snapshot.notes import spent_state
 from unleak.snapshot.piled_frames import explain_frames
+from unleak.snapshot.pins import pinned_bytes
 from unleak.snapshot.recognise import recognise
 from unleak.snapshot.samples import Sample
 from unleak.snapshot.skipped import SkippedItems
@@ -328,7 +329,7 @@ class Explainer:
         """Blame the holder whose new items lie between the free blocks of malloc's heap."""
         heap, blamer = self._heap, self.blamer(self._heap)
         visible = [holder for holder in growth.beside if holder.key in heap.sites and heap.sites[holder.key].parent]
-        pinned = sorted((host_growth.pinned_bytes(heap, h, self._heaps), index) for index, h in enumerate(visible))
+        pinned = sorted((pinned_bytes(heap, h, self._heaps), index) for index, h in enumerate(visible))
         holders = [visible[at] for nbytes, at in pinned[::-1] if nbytes >= thresholds.PINNED_SHARE * growth.trend.gain]
         if not holders:
             return Draft(Finding.of(Kind.FRAGMENTATION, host_growth.UNPINNED))

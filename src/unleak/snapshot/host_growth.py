@@ -1,20 +1,12 @@
 """Explains growth in the rows of the host's account that no object holds: free blocks, mappings and segments."""
 
-import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from unleak.edits import Action, Edit
 from unleak.findings import Advice
-from unleak.heap.shape import HOST
-from unleak.heap.walk import Heap
 from unleak.host_memory import LEAST_MAPPED
-from unleak.protocol import Growth
 from unleak.snapshot.spelling import Case, listed
-from unleak.thresholds import diagnosis as thresholds
 
-_WORD, _HEADER, _FLAGS, _PREVIOUS_IN_USE = 8, 16, 7, 1  # of a block in glibc's heap
-_LARGEST_SMALL_OBJECT = 512  # Python takes larger ones from malloc
-_MOST_ITEMS, _MOST_NEIGHBOURS = 2_000, 200
 _SETTING = (
     f"`MALLOC_MMAP_THRESHOLD_={LEAST_MAPPED}` in the environment needs no edit: it takes large blocks out of the heap, "
     "at the cost of some speed."
@@ -57,39 +49,3 @@ def segments(has_line: bool) -> Advice:
         "Remove each segment once it has been read: `unlink()` a `SharedMemory` after `close()`, delete a file in "
         "/dev/shm, or close a memfd. Or reuse one segment.",
     )
-
-
-def pinned_bytes(heap: Heap, holder: Growth, heaps: Sequence[range]) -> int:
-    """The size of the large free blocks that lie behind what `holder` has gained. 0 if they are too few to tell.
-
-    Only for a forked copy, in which no other thread changes the heap.
-    """
-    sites = [heap.sites[key] for key, gain in holder.gains.items() if key in heap.sites and gain.objects > 0]
-    items = [obj for site in sites for obj in site.objects]
-    stride, seen = len(items) // _MOST_ITEMS + 1, set[int]()
-    blocks = (block for obj in items[::stride] for block in _blocks_of(heap, obj))
-    holes = [_hole_behind(block, span, seen) for block in blocks for span in heaps if block in span]
-    return sum(holes) * stride if sum(map(bool, holes)) >= thresholds.LEAST_PINNED_HOLES else 0
-
-
-def _blocks_of(heap: Heap, obj: object) -> Iterator[int]:
-    shape = heap.shape(obj)
-    if (buffer := shape.buffer(obj)) and buffer.device == HOST and buffer.address > 0:
-        yield buffer.address - _HEADER
-    if type(obj) in (str, bytes) and shape.size(obj) > _LARGEST_SMALL_OBJECT:
-        yield id(obj) - _HEADER
-
-
-def _hole_behind(block: int, span: range, seen: set[int]) -> int:
-    """Each block starts with its size, and says whether the one before it is free. No read leaves `span`."""
-    size = 0
-    for _ in range(_MOST_NEIGHBOURS):
-        if block in seen or block + _HEADER > span.stop:
-            break
-        seen.add(block)
-        word = ctypes.c_size_t.from_address(block + _WORD).value
-        if size >= LEAST_MAPPED and not word & _PREVIOUS_IN_USE:
-            return size
-        size = word & ~_FLAGS
-        block += size
-    return 0

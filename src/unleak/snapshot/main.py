@@ -22,7 +22,6 @@ from unleak.host_memory import split
 from unleak.process import meters, pages
 from unleak.process.channel import Stream
 from unleak.process.copies import describe_failure
-from unleak.proof.meter import ExactMeter
 from unleak.proof.trials import NOT_FORKED, Trials
 from unleak.protocol import Explain, Explained, Failure, Growth, Moment, Prove, Proved, Summary, Walk
 from unleak.snapshot.contents import Snapshot
@@ -57,9 +56,8 @@ def _is_unleaks(frame: FrameType) -> bool:
 
 def serve(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, FrameType] | None) -> None:
     """Answers the supervisor's three requests: `Walk`, `Explain` and `Prove`."""
-    use = meters.host_use(evidence.moment.on_host, in_copy=copied is not None)
-    if copied and use.allocated is not None:
-        use = use._replace(small_objects=ExactMeter().small_objects())
+    use = meters.host_use(evidence.moment.on_host)
+    is_exact = bool(copied) and use.allocated is not None and use.small_objects is not None
     turn = stream.receive(Walk)
     evidence.moment.loops.update(evidence.recount() if copied else {})
     if limit := too_large(evidence.moment.free_memory[HOST], copied is not None):
@@ -67,8 +65,8 @@ def serve(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, 
         stream.send(Summary(evidence.moment, {}, totals, frozenset([limit]), is_walked=False))
         return
     # Skipping needs an exact count of allocated memory, to tell an item that was added from one that was replaced.
-    counts = {} if turn.skips is None and use.small_objects is None else turn.skips
-    may_sample = use.small_objects is not None and not evidence.moment.work
+    counts = {} if turn.skips is None and not is_exact else turn.skips
+    may_sample = is_exact and not evidence.moment.work
     collect = marker.collect_younger if count_skipped(counts or {}) >= _MANY_SKIPPED else gc.collect
     trials = Trials(copied, collect) if copied and turn.prepares_proofs else None
     newest = marker.newest() if copied and (counts or may_sample) else None
@@ -81,7 +79,7 @@ def serve(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, 
             if newest and not _are_items(snapshot, evidence.moment):
                 young = list({id(obj): obj for obj in marker.older_generation() + newest}.values())
                 snapshot = Snapshot(readers, young, roots(copied, evidence.subjects), Skips(counts, may_sample))
-            stream.send(snapshot.summary(evidence.moment, use))
+            stream.send(snapshot.summary(evidence.moment, use, is_exact))
             order = stream.receive(Explain)
             skipped = SkippedItems(snapshot, order.uncounted)
             explainer = Explainer(snapshot, evidence, skipped, use.holes.heaps if use.holes else ())

@@ -4,5 +4,5 @@ VIEW_FACTOR = 1.9  # a view is worth copying if its base is this many times larg
 SMALLEST_PAYLOAD = 1_024  # bytes. Anything smaller than a graph node is not worth pointing at
 LEAST_SPENT_STATE = 1_000_000  # bytes left on a graph node after backward. Less hardly changes the peak
 LEAST_PINNED_HOLES = 8  # free blocks behind a holder's items. Any few items lie beside some by chance
-PINNED_SHARE = 0.2  # of the free memory that was gained. Only some of an item's blocks can be seen from Python
+PINNED_SHARE = 0.1  # of the free memory that was gained. Only some of an item's blocks can be seen from Python
 CONTAINER_SHARE = 0.7  # of a growth, that a container's items must add up to for it to be the holder

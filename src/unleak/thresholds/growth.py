@@ -19,4 +19,5 @@ LEAST_GARBAGE = 256_000  # bytes of buffers in waiting cycles. Every program has
 LEAST_ALLOCATED_GAIN = 400_000  # bytes that no path accounts for. Allocators keep less than this at hand
 LEAST_MAPPED_GAIN = 10_000_000  # bytes outside the allocators, where libraries touch their own data bit by bit
 LARGE_GAIN = 32_000_000  # bytes: more than resident memory drifts. Growth that adds up to this counts at any rate
+WARM_UP_RISES, SMALL_RISES_SHARE = 6, 0.25  # fragments gain this share of the total without their largest rises
 LEAST_RESIDENT = (250_000, LARGE_GAIN)  # the rate and the gain for resident memory
