@@ -334,7 +334,7 @@ class Draft:
     absorbs_orphans: bool = False  # it probably also owns the orphans that pile up
     is_state: bool = False  # data that each step replaces with more, to work on: not a store that only fills
     last_step: int | None = None  # for such data: the step at which its loop will end, if that shows
-    is_librarys_garbage: bool = False  # a library's entries that go with cycles which the collector will free
+    is_collected_soon: bool = False  # cycles of very many objects, or a library's entries that go with cycles
     awaits_backward: bool = False  # the program has a line that runs backward, and has not come to it yet
     is_global: bool = False  # its root is a global variable
     is_library_call: bool = False  # or a variable of a library's function

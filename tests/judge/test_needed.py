@@ -1,6 +1,7 @@
 """Memory that grows because the program needs it, each beside a program in which the same growth is for nothing."""
 
 import pytest
+from support.cases import variant
 
 RNN = "cell = nn.GRUCell(64, 128)\nhidden = torch.zeros(128, 128)\n"
 
@@ -119,14 +120,6 @@ PAIRS = {
         "stops growing at 800 items",
     ),
 }
-
-
-def variant(source, is_healthy):
-    lines = [line.partition("  ## ") for line in source.splitlines()]
-    return "".join(
-        (leaky[: len(leaky) - len(leaky.lstrip())] + healthy if is_healthy and marker else leaky) + "\n"
-        for leaky, marker, healthy in lines
-    )
 
 
 @pytest.mark.parametrize("name", PAIRS)

@@ -6,6 +6,15 @@ import pytest
 from conftest import TORCH
 
 
+def variant(source, is_healthy):
+    """`source` has lines of the form `LEAKY  ## HEALTHY`."""
+    lines = [line.partition("  ## ") for line in source.splitlines()]
+    return "".join(
+        (leaky[: len(leaky) - len(leaky.lstrip())] + healthy if is_healthy and marker else leaky) + "\n"
+        for leaky, marker, healthy in lines
+    )
+
+
 @dataclass
 class Case:
     """`source` has one line of the form `LEAKY  ## FIXED`. Without `blame`, that is the line to blame."""
@@ -22,12 +31,7 @@ class Case:
     known: str | None = None
 
     def variant(self, fixed):
-        lines = []
-        for line in self.source.splitlines():
-            leaky, marker, healthy = line.partition("  ## ")
-            indent = leaky[: len(leaky) - len(leaky.lstrip())]
-            lines.append(indent + healthy if marker and fixed else leaky)
-        return "\n".join(lines) + "\n"
+        return variant(self.source, fixed)
 
     def check_leak(self, workspace):
         outcome = workspace.diagnose(self.variant(fixed=False), prelude=self.prelude)

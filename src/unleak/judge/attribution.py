@@ -11,6 +11,7 @@ from unleak.judge.nests import NestRecord
 from unleak.kinds import Trait
 from unleak.protocol import Growth
 from unleak.thresholds import judging as thresholds
+from unleak.thresholds.diagnosis import SMALLEST_PAYLOAD
 from unleak.thresholds.growth import LARGE_GAIN, MOST
 
 
@@ -69,13 +70,14 @@ def _is_overhead(nest: NestRecord, growth: Growth, explained: list[Growth]) -> b
 
 
 def _estimated_share(nest: NestRecord, growth: Growth) -> float:
-    """Of a growth: what is on the host and may have more behind it than the walk sees. Plain buffers do not."""
-    finding, sites = nest.drafts[growth.key].finding, nest.summaries[-1].sites
-    members = [sites[key] for key in growth.members if key in sites]
-    is_plain = finding.kind in (Kind.STORED_DATA, Kind.PINNED_BASE) and not (finding.library or growth.is_orphan)
-    in_buffers = sum(site.buffers.get(HOST, 0) for site in members) if is_plain else 0
-    exact = 1.0 if growth.row == SEGMENTS else in_buffers / max(sum(site.on_host for site in members), 1)
-    return _share_on(HOST, growth) * (1 - exact)
+    """Of a growth: what is on the host and may have more behind it than the walk sees. Large plain items do not."""
+    finding = nest.drafts[growth.key].finding
+    if growth.row:
+        return 0.0
+    if finding.kind not in (Kind.STORED_DATA, Kind.PINNED_BASE) or finding.library or growth.is_orphan:
+        return _share_on(HOST, growth)
+    objects = sum(gain.objects for gain in growth.gains.values())
+    return min(_share_on(HOST, growth), SMALLEST_PAYLOAD * objects / max(growth.trend.gain, 1))
 
 
 def _is_devices_overhead(nest: NestRecord, growth: Growth, others: list[Growth]) -> bool:

@@ -10,7 +10,7 @@ from unleak.protocol import Draft, Growth, LoopState
 from unleak.series import Answer
 from unleak.sizes import size
 from unleak.thresholds import judging as thresholds
-from unleak.thresholds.growth import MOST
+from unleak.thresholds.growth import LARGE_GAIN, MOST
 
 _SMALLER_GRAPHS = "Nothing leaks. To lower the peak, run backward on shorter spans, or use checkpointing."
 
@@ -34,8 +34,9 @@ def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float,
         return finding if is_unused and held >= thresholds.MAJOR_GAIN else _note(finding, held)
     if draft.is_state and not nest.has_run_out and (has_finished or _ends_in_time(growth, draft, state, steps_left)):
         return _note(_with(finding, f"Each step works on this value, and it reached {size(held)}."), held)
-    if draft.is_librarys_garbage:
-        explanation = f"Each step leaves reference cycles in {finding.library}, which Python's collector frees in time."
+    if draft.is_collected_soon and held < LARGE_GAIN:
+        where = f" in {finding.library}" if finding.library else ""
+        explanation = f"Each step leaves reference cycles{where}, which Python's collector frees in time."
         fix = "Nothing leaks. Calling `gc.collect()` afterwards would lower the peak."
         return _note(replace(finding, explanation=explanation, fix=fix), held)
     return _bounded(finding, growth, draft, steps_left) if _obeys_bound(growth, draft, nest) else finding

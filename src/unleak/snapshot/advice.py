@@ -292,6 +292,15 @@ def cycle(closing: Advice, value: str | None, is_hidden: bool) -> Advice:
     return Advice(f"{closing.explanation}. {fate}", f"{fix} {COLLECT}" if is_hidden else fix, tuple(edits))
 
 
+def librarys_cycle(library: str) -> Advice:
+    return Advice(
+        f"leaves arrays in a reference cycle of {library}'s own objects. Only Python's garbage collector can free "
+        "them, and it is triggered by the number of objects, not by their size.",
+        f"Call `gc.collect()` every few steps, and tell {library}'s maintainers of the cycle.",
+        (Edit(Action.AT_STEP_END, "gc.collect()"),),
+    )
+
+
 def stored_result_advice(name: str, wording: Wording) -> Advice:
     return Advice(
         f"stores a value in `{name}` whose graph refers back to the object that stores it",

@@ -1,6 +1,7 @@
 """Explains a cycle: the shortest way round it, and the reference that closes it."""
 
 from collections import defaultdict
+from dataclasses import replace
 from types import MethodType
 
 from unleak.findings import Advice, Finding, Kind
@@ -33,6 +34,13 @@ def explain_cycle(
         cycle=True,
     )
     return recognise(finding, heap, loop, blamer), loop[0]
+
+
+def in_library(cycle: Finding, library: str, blamer: Blamer, references: list[Reference]) -> Finding:
+    """For a cycle of a library's objects alone, which the program cannot break."""
+    blame = blamer.for_handover([ref.target for ref in references])
+    words = advice.librarys_cycle(library)
+    return replace(cycle, library=library, blame=cycle.blame or (blame and blame.location), **words._asdict())
 
 
 def shortest_loop(heap: Heap, references: list[Reference], is_hidden: bool) -> list[Reference]:

@@ -31,7 +31,7 @@ from unleak.snapshot.cases import case_of, holding_library
 from unleak.snapshot.chains import Chains, heaviest_route, payload
 from unleak.snapshot.contents import Snapshot, site_totals
 from unleak.snapshot.cures import own_cure
-from unleak.snapshot.cycles import explain_cycle
+from unleak.snapshot.cycles import explain_cycle, in_library
 from unleak.snapshot.device_growth import explain_row
 from unleak.snapshot.mechanisms import Gains, Suspect, classify, weak_key
 from unleak.snapshot.notes import spent_state
@@ -219,11 +219,15 @@ class Explainer:
         authors = {type(ref.source): heap.authors.of_class(type(ref.source)) for ref in references}
         libraries = [passive.module_name(cls) for cls, author in authors.items() if author is Author.LIBRARY]
         has_record = any(heap.shape(ref.source).role in (Role.NODE, Role.TAPE, Role.FRAME) for ref in references)
-        if is_hidden or Author.USER in authors.values() or has_record or not libraries or finding.known_leak:
+        if is_hidden or has_record or finding.known_leak:
             return _Explanation(Draft(finding), basis)
-        # Only a library's objects are in the cycle. They often own native memory, as a figure owns its canvas.
-        finding = replace(finding, library=libraries[0].partition(".")[0])
-        return _Explanation(Draft(finding, hides_memory=True), basis)
+        if libraries and Author.USER not in authors.values():
+            finding = in_library(finding, libraries[0].partition(".")[0], self.blamer(heap), references)
+        # Many objects bring on the next collection by themselves. They often own native memory, as a figure does.
+        objects = sum(gain.objects for gain in growth.gains.values())
+        is_collected_soon = objects >= thresholds.COLLECTED_OBJECTS * growth.trend.gain / growth.trend.rate
+        draft = Draft(finding, hides_memory=bool(finding.library), is_collected_soon=is_collected_soon)
+        return _Explanation(draft, basis)
 
     def _held(self, sample: Sample, growth: Growth) -> _Explanation:
         """The usual case: `sample` leads from a variable to a holder that gains items."""
@@ -240,7 +244,7 @@ class Explainer:
         return found.with_draft(
             room=_room(suspect, growth),
             is_state=found.draft.finding.kind is Kind.STORED_DATA and is_working_state(suspect, growth),
-            is_librarys_garbage=bool(suspect.case.library) and self._is_garbage(weak_key(sample)),
+            is_collected_soon=bool(suspect.case.library) and self._is_garbage(weak_key(sample)),
             has_siblings=not is_orphan and bool(samples.siblings(heap, suspect.holder)),
         )
 

@@ -4,6 +4,7 @@ import ast
 import operator
 import sys
 from collections.abc import Iterator
+from enum import Enum, auto
 
 from unleak.heap import frames
 from unleak.heap.shape import Role
@@ -14,11 +15,17 @@ from unleak.snapshot.mechanisms import Suspect
 _RANGE_ITERATOR = type(iter(range(0)))
 
 
+class _Use(Enum):
+    READ = auto()
+    EXTENDED = auto()
+    REPLACED = auto()
+
+
 def is_working_state(suspect: Suspect, growth: Growth) -> bool:
     """A variable that a library's loop reads, or an array that is replaced by a larger one and then used."""
     sample, blame = suspect.sample, suspect.blame
     if (frame := sample.root.frame) and sample.root.is_library_call and (name := sample.route[0].label) != "self":
-        return is_read_in_loop(source.parse(frame.f_code.co_filename), frame.f_lineno or 0, name)
+        return is_worked_on(source.parse(frame.f_code.co_filename), frame.f_lineno or 0, name)
     is_resized = growth.members == (growth.key,) and sample.heap.shape(suspect.holder).role is Role.ARRAY
     return is_resized and not (blame and blame.direct and suspect.blamer.only_extends(blame, sample.route))
 
@@ -32,26 +39,29 @@ def last_step(loop: LoopState) -> int | None:
     return loop.iterations + max(map(operator.length_hint, ranges)) if ranges else None
 
 
-def is_read_in_loop(module: ast.Module, line: int, name: str) -> bool:
-    """Whether a loop around `line` uses the variable for anything but adding to it."""
+def is_worked_on(module: ast.Module, line: int, name: str) -> bool:
+    """Whether the loops around `line` read the variable, or make it anew, and do not merely add to it."""
     loops = (node for node in ast.walk(module) if isinstance(node, ast.For | ast.AsyncFor | ast.While))
     around = (loop for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0))
-    return any(True for loop in around for statement in loop.body for _ in _reads(statement, name))
+    uses = {use for loop in around for statement in loop.body for use in _uses(statement, name)}
+    return _Use.READ in uses or uses == {_Use.REPLACED}
 
 
-def _reads(node: ast.AST, name: str) -> Iterator[ast.Name]:
+def _uses(node: ast.AST, name: str) -> Iterator[_Use]:
     match node:
-        case ast.Name(id=found, ctx=ast.Load()) if found == name:
-            yield node
+        case ast.Assign(targets=[ast.Name(id=found)], value=value) if found == name:
+            yield _Use.EXTENDED if _Use.READ in _uses(value, name) else _Use.REPLACED
         case ast.Assign(targets=[target]) | ast.AugAssign(target=target) if _variable(target) == name:
-            pass
+            yield _Use.EXTENDED
         case ast.Expr(value=ast.Call(func=method)) if _variable(method) == name:  # such as `append`
-            pass
+            yield _Use.EXTENDED
+        case ast.Name(id=found, ctx=context) if found == name:
+            yield _Use.READ if isinstance(context, ast.Load) else _Use.REPLACED
         case ast.Call(func=ast.Name(id="len")) | ast.Compare(ops=[ast.Is() | ast.IsNot()]):
             pass
         case _:
             for child in ast.iter_child_nodes(node):
-                yield from _reads(child, name)
+                yield from _uses(child, name)
 
 
 def _variable(expression: ast.expr) -> str:
