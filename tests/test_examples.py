@@ -11,7 +11,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 def test_the_readme_opens_with_the_demos_real_report(workspace):
     workspace.write((EXAMPLES / "validation.py").read_text(), "examples/validation.py")
     report = workspace.run("examples/validation.py").stderr
-    findings = report[report.index("\n\n  examples/validation.py") :]
+    findings = report[report.index("\n\n  examples/validation.py") : report.index("\n  Host memory")]
     assert findings in (EXAMPLES.parent / "README.md").read_text()
 
 

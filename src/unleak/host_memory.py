@@ -26,7 +26,7 @@ CHARGED = "cpu charged"  # the total, as it is read at the ends of steps
 LEAST_MAPPED = 128 * 1024  # malloc maps fresh pages only for blocks of this size or more
 
 
-class Pages(NamedTuple):
+class PageCounts(NamedTuple):
     """What the kernel counts for a process, in bytes. `top` shows the sum of the first three as RES."""
 
     private: int = 0
@@ -57,7 +57,7 @@ class Holes(NamedTuple):
 class HostUse(NamedTuple):
     """One reading, made before the walk. None is for what could not be read."""
 
-    pages: Pages
+    pages: PageCounts
     allocated: int | None  # by malloc
     in_shared_mappings: int
     private_mappings: Sequence[range]  # sorted

@@ -20,7 +20,7 @@ from unleak.device_memory import DeviceUse, split_row
 from unleak.findings import Collected, Finding, Holder, HostAccount, Location, OutOfMemory
 from unleak.heap.shape import HOST, Role
 from unleak.heap.skips import SkipCounts
-from unleak.host_memory import Pages
+from unleak.host_memory import PageCounts
 from unleak.series import Trend
 
 T = TypeVar("T")
@@ -209,7 +209,7 @@ class Moment:
     is_well_traced: bool = True  # the window has seen enough whole steps to tell how one leads to the next
     step_began: int | None = None  # the framework's node counter when the pacer's latest iteration began
     collections: int = 0  # by --collect, so far
-    on_host: Pages = field(default_factory=Pages)
+    on_host: PageCounts = field(default_factory=PageCounts)
     on_devices: dict[str, DeviceUse] = field(default_factory=dict)
     is_concurrent: bool = False  # other steps may be under way
     idle_machine_seconds: float = 0.0  # how long it would have taken on an idle machine. It ranks the nests
@@ -334,6 +334,7 @@ class Draft:
     absorbs_orphans: bool = False  # it probably also owns the orphans that pile up
     is_state: bool = False  # data that each step replaces with more, to work on: not a store that only fills
     last_step: int | None = None  # for such data: the step at which its loop will end, if that shows
+    is_librarys_record: bool = False  # data without arrays, which goes when a library's call returns
     is_collected_soon: bool = False  # cycles of very many objects, or a library's entries that go with cycles
     awaits_backward: bool = False  # the program has a line that runs backward, and has not come to it yet
     is_global: bool = False  # its root is a global variable

@@ -116,7 +116,9 @@ def test_what_is_undecided_is_named_and_asks_for_more_snapshots(name, advice):
 
 def test_a_clean_verdict_has_its_evidence():
     (watched,) = replay(RECORDED["kept number"])[0].report(True).watched
-    assert watched.loop.steps == watched.history[-1][0] == 70 and watched.bytes_per_step <= watched.bound < 1_000
+    assert watched.loop.steps == watched.history[-1][0] == 70 and watched.bytes_per_step < 1_000
+    (_, halfway), (_, end) = watched.charged[len(watched.charged) // 2], watched.charged[-1]
+    assert end - halfway <= 35 * watched.bound < 1_000_000
 
 
 @pytest.mark.parametrize(("share", "verdict"), [(1.0, "clean"), (0.3, "leak")])

@@ -17,7 +17,7 @@ from unleak.protocol import Counted, Crowded, Judged, Request, Status
 
 _COARSE = (
     "The program's allocator does not report how much memory is allocated, so unleak measured only resident memory. "
-    "A leak in compiled code goes unnoticed if it is under 250 kB per step, or under 32 MB in all."
+    "A leak in compiled code goes unnoticed if it is under 32 MB in all."
 )
 
 

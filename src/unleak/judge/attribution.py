@@ -50,8 +50,8 @@ def _is_overhead(nest: NestRecord, growth: Growth, explained: list[Growth]) -> b
     if growth.device != HOST:
         return _is_devices_overhead(nest, growth, others)
     if growth.row in (FRAGMENTS, SEGMENTS):
-        is_pinned = nest.drafts[growth.key].pinned_by is not None  # if not, the holes may be any other leak's
-        return growth.row == FRAGMENTS and not is_pinned and growth.trend.gain < _gain_on(HOST, others)
+        # Holes that no holder is seen to pin may be any other leak's.
+        return growth.row == FRAGMENTS and not nest.pinning(growth) and growth.trend.gain < _gain_on(HOST, others)
     others = [other for other in others if other.row != FRAGMENTS]
     finding = nest.drafts[growth.key].finding
     is_nameless = growth.is_metered or (finding.kind is Kind.NATIVE_GROWTH and finding.blame is None)

@@ -41,7 +41,7 @@ def _with_fragments_placed(nest: NestRecord, found: list[tuple[Growth, Finding]]
     """If the holder that fragments the heap has a finding of its own, the two are one cause, and the graver stands."""
     by_key = {growth.key: (growth, finding) for growth, finding in found}
     for holes, fragmentation in found:
-        if (key := nest.drafts[holes.key].pinned_by) is None or key not in by_key:
+        if (holder := nest.pinning(holes)) is None or (key := holder.key) not in by_key:
             continue
         items, own = by_key[key]
         if own.severity is Severity.LEAK or holes.trend.gain < OUTLIER_FACTOR * items.trend.gain:

@@ -34,6 +34,8 @@ def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float,
         return finding if is_unused and held >= thresholds.MAJOR_GAIN else _note(finding, held)
     if draft.is_state and not nest.has_run_out and (has_finished or _ends_in_time(growth, draft, state, steps_left)):
         return _note(_with(finding, f"Each step works on this value, and it reached {size(held)}."), held)
+    if draft.is_librarys_record and held < LARGE_GAIN and (has_finished or state.has_ended):
+        return None
     if draft.is_collected_soon and held < LARGE_GAIN:
         where = f" in {finding.library}" if finding.library else ""
         explanation = f"Each step leaves reference cycles{where}, which Python's collector frees in time."
@@ -54,7 +56,7 @@ def _fragments(finding: Finding, growth: Growth, nest: NestRecord, held: int) ->
     if growth.device != HOST:
         is_large = held >= thresholds.CARD_SHARE * nest.moment.on_devices[growth.device].capacity
         return finding if is_large else _note(finding, held)
-    if nest.drafts[growth.key].pinned_by is not None:
+    if nest.pinning(growth):
         return finding
     if growth.trend.answer is not Answer.GROWS:
         return None

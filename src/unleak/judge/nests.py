@@ -53,6 +53,10 @@ class NestRecord:
         seconds = next(moment.seconds for moment in moments if moment.loops[key].iterations == steps)
         return seconds / max(steps - 1, 1)
 
+    def pinning(self, holes: Growth) -> Growth | None:
+        """The holder whose items lie between these free blocks, as long as it gains more."""
+        return next((holder for holder in holes.beside if holder.key == self.drafts[holes.key].pinned_by), None)
+
     def gained_since(self, growth: Growth) -> int:
         """What its sites have gained by the latest snapshot, which another loop may have taken."""
         now = sum(field_of(self.summaries[-1], key) for key in growth.members)

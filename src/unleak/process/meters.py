@@ -8,7 +8,7 @@ import sys
 from unleak import frameworks
 from unleak.device_memory import row
 from unleak.heap.shape import HOST
-from unleak.host_memory import CHARGED, HostUse, Pages
+from unleak.host_memory import CHARGED, HostUse, PageCounts
 from unleak.process import allocators, pages
 from unleak.process.pages import resident_memory
 from unleak.process.room import Room
@@ -53,7 +53,7 @@ class Meters:
         on_devices = sum(use.cached + (use.outside or 0) for use in self.devices.read_with_driver().values())
         return self.host().charged + on_devices
 
-    def host(self) -> Pages:
+    def host(self) -> PageCounts:
         """With the segments as they were last counted, since counting them lets the program's threads run."""
         return pages.counted()._replace(segments=self.segments.latest)
 
@@ -74,7 +74,7 @@ class Meters:
         return total, {CHARGED: self.host().charged, **(apart and {HOST: host, **apart})}
 
 
-def host_use(counted: Pages) -> HostUse:
+def host_use(counted: PageCounts) -> HostUse:
     """For a snapshot. `counted` is from the program, since a copy has not touched its files or its shared memory."""
     maps = pages.read_maps()
     private = pages.private_mappings(maps)

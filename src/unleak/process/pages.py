@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from unleak.heap.interpreter import libc_function
-from unleak.host_memory import Pages
+from unleak.host_memory import PageCounts
 from unleak.process.with_gil import read_counters
 
 _SHMEM = re.compile(rb"RssShmem:\s*(\d+) kB")
@@ -30,12 +30,12 @@ def resident_memory() -> tuple[int, int]:
     return int(resident) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
 
 
-def counted() -> Pages:
+def counted() -> PageCounts:
     """Without the segments, which the kernel counts for no process."""
     resident, mapped = resident_memory()
     found = _SHMEM.findall(read_counters("/proc/self/status")) if sys.platform == "linux" else []
     shared = sum(1024 * int(kilobytes) for kilobytes in found)
-    return Pages(resident - mapped, shared, max(mapped - shared, 0))
+    return PageCounts(resident - mapped, shared, max(mapped - shared, 0))
 
 
 def read_maps() -> bytes:

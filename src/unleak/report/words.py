@@ -21,6 +21,7 @@ from unleak.findings import (
 )
 from unleak.report import process_names
 from unleak.sizes import size
+from unleak.thresholds.growth import LARGE_GAIN
 from unleak.thresholds.judging import LEAST_DATA_RATE
 
 LAST_RISE = "When its memory last rose, it was at "
@@ -228,7 +229,10 @@ def _clean_headline(report: Report, where: str) -> str:
     bounds = {"cpu": watched.bound}
     for levels in watched.devices:
         bounds[levels.device] = max(bounds.get(levels.device, 1), levels.bound or 0)
-    return f". Growth is under {by_memory(bounds, watched.bound, ' per step')} over {seen}{rest}."
+    rise = watched.charged[-1][1] - watched.charged[0][1] if watched.charged else 0
+    is_beyond_bound = rise - watched.bound * watched.loop.steps >= LARGE_GAIN
+    before = f" That is after it had risen by {size(rise)}, and levelled off." if is_beyond_bound else ""
+    return f". Growth is under {by_memory(bounds, watched.bound, ' per step')} over {seen}{rest}.{before}"
 
 
 def evidence(report: Report) -> list[list[str]]:

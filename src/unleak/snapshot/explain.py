@@ -41,7 +41,7 @@ from unleak.snapshot.recognise import recognise
 from unleak.snapshot.samples import Sample
 from unleak.snapshot.skipped import SkippedItems
 from unleak.snapshot.spelling import Case
-from unleak.snapshot.working_state import is_working_state, last_step
+from unleak.snapshot.working_state import is_librarys_record, is_working_state, last_step
 from unleak.thresholds import diagnosis as thresholds
 from unleak.thresholds.series import ENOUGH_RISES
 
@@ -241,9 +241,11 @@ class Explainer:
             words = advice.with_cleanup(words, *cure, is_second_choice=Trait.GRAPH in kind.traits)
         found = self._explanation(sample, kind, words, blame, suspect.case.library)
         is_orphan = sample.root.anchor is Anchor.ELSEWHERE  # orphans share a reference path only by their class
+        is_data = found.draft.finding.kind is Kind.STORED_DATA
         return found.with_draft(
             room=_room(suspect, growth),
-            is_state=found.draft.finding.kind is Kind.STORED_DATA and is_working_state(suspect, growth),
+            is_state=is_data and is_working_state(suspect, growth),
+            is_librarys_record=is_data and is_librarys_record(suspect),
             is_collected_soon=bool(suspect.case.library) and self._is_garbage(weak_key(sample)),
             has_siblings=not is_orphan and bool(samples.siblings(heap, suspect.holder)),
         )

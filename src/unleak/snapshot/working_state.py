@@ -5,12 +5,14 @@ import operator
 import sys
 from collections.abc import Iterator
 from enum import Enum, auto
+from types import FrameType
 
 from unleak.heap import frames
 from unleak.heap.shape import Role
 from unleak.journal import source
 from unleak.protocol import Growth, LoopState
 from unleak.snapshot.mechanisms import Suspect
+from unleak.snapshot.samples import Sample
 
 _RANGE_ITERATOR = type(iter(range(0)))
 
@@ -24,10 +26,20 @@ class _Use(Enum):
 def is_working_state(suspect: Suspect, growth: Growth) -> bool:
     """A variable that a library's loop reads, or an array that is replaced by a larger one and then used."""
     sample, blame = suspect.sample, suspect.blame
-    if (frame := sample.root.frame) and sample.root.is_library_call and (name := sample.route[0].label) != "self":
-        return is_worked_on(source.parse(frame.f_code.co_filename), frame.f_lineno or 0, name)
+    if frame := _librarys_call(sample):
+        return is_worked_on(source.parse(frame.f_code.co_filename), frame.f_lineno or 0, sample.route[0].label)
     is_resized = growth.members == (growth.key,) and sample.heap.shape(suspect.holder).role is Role.ARRAY
     return is_resized and not (blame and blame.direct and suspect.blamer.only_extends(blame, sample.route))
+
+
+def is_librarys_record(suspect: Suspect) -> bool:
+    """What a library's call notes about its own steps, as a test runner does. It has no arrays."""
+    return _librarys_call(suspect.sample) is not None and not suspect.collects(Role.ARRAY)
+
+
+def _librarys_call(sample: Sample) -> FrameType | None:
+    """The call whose end frees the sample, if it is a library's."""
+    return sample.root.frame if sample.root.is_library_call and sample.route[0].label != "self" else None
 
 
 def last_step(loop: LoopState) -> int | None:
@@ -55,7 +67,7 @@ def _uses(node: ast.AST, name: str) -> Iterator[_Use]:
             yield _Use.EXTENDED
         case ast.Expr(value=ast.Call(func=method)) if _variable(method) == name:  # such as `append`
             yield _Use.EXTENDED
-        case ast.Name(id=found, ctx=context) if found == name:
+        case ast.Name(found, context) if found == name:
             yield _Use.READ if isinstance(context, ast.Load) else _Use.REPLACED
         case ast.Call(func=ast.Name(id="len")) | ast.Compare(ops=[ast.Is() | ast.IsNot()]):
             pass
