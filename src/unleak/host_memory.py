@@ -46,12 +46,14 @@ class SmallObjects(NamedTuple):
     in_arenas: int
 
 
-class Holes(NamedTuple):
-    """The free memory in glibc's heaps."""
+class MallocHeaps(NamedTuple):
+    """Where glibc keeps its blocks. The lists are sorted."""
 
     free: int
-    heaps: Sequence[range]
-    absent: int  # of the heaps, free or not: bytes that are not resident
+    spans: Sequence[range]
+    absent: int  # of those, free or not: the bytes that are not resident
+    mapped_blocks: Sequence[range]  # large ones, which are in no heap
+    unwritten: int  # of those
 
 
 class HostUse(NamedTuple):
@@ -62,7 +64,7 @@ class HostUse(NamedTuple):
     in_shared_mappings: int
     private_mappings: Sequence[range]  # sorted
     present: int  # of those. Unlike the kernel's count it has pages that were only read, as do the buffers within them
-    holes: Holes | None
+    heaps: MallocHeaps | None
     small_objects: SmallObjects | None
 
 
@@ -73,19 +75,21 @@ def split(
 
     The walk has found `walked` bytes, with `buffers` among them. `absent` gives the bytes that are not resident.
     """
-    pages, holes, small = use.pages, use.holes, use.small_objects or SmallObjects(0, 0)
+    pages, heaps, small = use.pages, use.heaps, use.small_objects or SmallObjects(0, 0)
     large = (span for span in buffers if len(span) >= LEAST_MAPPED and _is_in(span, use.private_mappings))
     unwritten = {span: absent(span) for span in large}
     beyond = use.in_shared_mappings - walked
     rows = {} if use.allocated is None else {ALLOCATED: use.allocated + beyond}
     committed = use.present + sum(unwritten.values())
-    if holes and use.allocated is not None and use.small_objects:
-        in_heaps = sum(nbytes for span, nbytes in unwritten.items() if _is_in(span, holes.heaps))
-        in_allocators = use.allocated + holes.free - holes.absent + small.in_arenas
+    if heaps and use.allocated is not None and use.small_objects:
+        in_heaps, in_blocks = (
+            sum(nbytes for span, nbytes in unwritten.items() if _is_in(span, regions))
+            for regions in (heaps.spans, heaps.mapped_blocks)
+        )
+        in_allocators = use.allocated + heaps.free - heaps.absent - heaps.unwritten + small.in_arenas
         rows[RESIDENT] = rows[ALLOCATED] + small.in_use
-        rows[FRAGMENTS] = max(holes.free - max(holes.absent - in_heaps, 0), 0) + small.in_arenas - small.in_use
-        # Below zero, native code has yet to write to a block from malloc, and a rise is that block filling up.
-        rows[OUTSIDE] = max(committed - in_heaps - in_allocators, 0)
+        rows[FRAGMENTS] = max(heaps.free - max(heaps.absent - in_heaps, 0), 0) + small.in_arenas - small.in_use
+        rows[OUTSIDE] = max(committed - in_heaps - in_blocks - in_allocators, 0)
     else:
         rows[RESIDENT] = committed + beyond
     rows[SEGMENTS] = pages.segments

@@ -113,6 +113,7 @@ class LoopState:
     last_line: int = 0
     # The same for what the system charges. If there are GPUs, also for the host alone and each of their measures.
     levels_apart: dict[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)
+    unseen_gain: int = 0  # bytes by which memory has kept rising since its steps were last followed
 
 
 class Copied(NamedTuple):
@@ -147,7 +148,6 @@ class Status:
     largest_holders: tuple[Holder, ...] = ()
     out_of_memory: OutOfMemory | None = None  # without its cause
     flat_seconds: int = 0
-    unseen_gain: int = 0  # bytes by which memory kept rising after the agent's last look at the steps
     imported_at: float = 0.0  # by the machine's monotonic clock, when the latest import was noticed
     ended_at: float = math.inf
     unseen_nodes: int = 0  # that the main thread has recorded since it was first not followed

@@ -1,7 +1,7 @@
 """Small tensors that are kept among large, short-lived ones split malloc's heap.
 
-Whether they do depends on how the heap happens to be aligned, also under plain Python. So the program tries a few
-alignments, and each test reads from the kernel whether memory really rose.
+Whether they do depends on how the heap happens to be aligned, also under plain Python. So the program reads from the
+kernel whether its memory really rose, and is run again if it did not.
 """
 
 import pytest
@@ -9,13 +9,15 @@ from support.cases import variant
 
 PROGRAM = """\
 import torch
-torch.set_num_threads(1)
+torch.set_num_threads(1); torch.manual_seed(0)
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * 4096
+model = torch.nn.Sequential(torch.nn.Linear(16, 1024), torch.nn.ReLU(), torch.nn.Linear(1024, 4))
 scores, before = [], resident()
-for step in range(240):
-    x = torch.ones(250_000 + step // 30 * 4)
-    scores.append((x * 2).mean())  ## scores.append((x * 2).mean().item())
+with torch.no_grad():
+    for step in range(400):
+        output = model(torch.randn(256, 16))
+        scores.append(output.mean())  ## scores.append(output.mean().item())
 import sys; print(resident() - before, file=sys.stderr)
 """
 LEAST = 60_000_000
@@ -32,7 +34,7 @@ def test_the_holder_its_line_and_its_cures(workspace):
     outcome = next(outcome for outcome in outcomes if rise(outcome) > LEAST)
     finding = outcome.finding
     assert (outcome.verdict, finding["kind"], outcome.path.split()[0]) == ("leak", "fragmentation", "scores")
-    assert finding["blame"]["source"].startswith("scores.append") and "`(x * 2).mean().item()`" in finding["fix"]
+    assert finding["blame"]["source"].startswith("scores.append") and "`output.mean().item()`" in finding["fix"]
     first, last = outcome.report["accounts"]
     assert last["free"] - first["free"] == pytest.approx(rise(outcome), rel=0.3)
     healthy = workspace.diagnose(variant(PROGRAM, is_healthy=True), prelude="")
@@ -51,4 +53,6 @@ def test_fix_keeps_numbers(workspace):
     name = workspace.write(variant(PROGRAM, is_healthy=False))
     outcomes = (workspace.unleak("fix", name) for _ in range(TRIES))
     outcome = next(outcome for outcome in outcomes if "no leak to fix" not in outcome.stderr)
-    assert "+    scores.append((x * 2).mean().item())" in outcome.stdout and "FIXED" in outcome.stderr, outcome.stderr
+    assert "+        scores.append(output.mean().item())" in outcome.stdout and "FIXED" in outcome.stderr, (
+        outcome.stderr
+    )

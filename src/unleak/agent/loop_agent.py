@@ -94,12 +94,7 @@ class LoopAgent(Agent):
             self._send_counts()
         self.stop()
         collected, flat_seconds = self._collecting and self._collecting.collected, int(self.windows.flat_seconds)
-        self.connection.update(
-            collected=collected,
-            flat_seconds=flat_seconds,
-            unseen_gain=self.windows.unseen_gain,
-            ended_at=time.monotonic(),
-        )
+        self.connection.update(collected=collected, flat_seconds=flat_seconds, ended_at=time.monotonic())
         if error is not None:
             self.connection.ended_by(error, self.journal)
         if self.stopper:
@@ -316,6 +311,8 @@ class LoopAgent(Agent):
                 wants_look or self._has_moved_on(recorder, top)
             )
             recorder.is_for_collect = not is_due and wants_collection and recorder.root is not None
+            if recorder.root and not (is_due or recorder.root.has_ended):
+                recorder.root.unseen_gain = self.windows.unseen_gain
         elif not (any(id(frame) == muted for frame in frames.stack(top)) if muted else recorder.hook.get_id()):
             is_due = has_missed_steps = muted == tracer.muted_frame
         else:

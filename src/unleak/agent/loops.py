@@ -82,6 +82,7 @@ class TracedLoop:
         self.has_ended = False  # its first pass is over
         self.is_checked = False  # every backward that could have used that pass's graphs has been seen
         self.snapshots = 0
+        self.unseen_gain = 0  # as in a `LoopState`. Only an outermost loop has one
         self.timing = StepTiming()
         self.schedule = Schedule()
         self.levels: Levels | None = None  # until its memory is first read
@@ -127,6 +128,8 @@ class TracedLoop:
             nest.is_concurrent = nest.is_concurrent or nest.runners.are_several
             self.has_worked = self.has_worked or work > 0
             self.calls_model |= now.models > first.models or now.backwards > first.backwards
+        else:
+            self.lineage()[-1].unseen_gain = 0
         steps = timing.add(stretch, now, nest.is_concurrent)
         if self.parent and self.this_pass and self.parent.iterations > self._entered_at:
             self._feeds_outer = True
@@ -152,6 +155,7 @@ class TracedLoop:
             self.span.scope if self.span.is_call else "",
             self.span.end,
             {name: levels.history() for name, levels in list(self.levels.apart.items())} if self.levels else {},
+            self.unseen_gain,
         )
 
 

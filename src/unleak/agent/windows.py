@@ -28,9 +28,9 @@ class WindowPolicy:
 
     @property
     def unseen_gain(self) -> int:
-        """What memory has gained since the last window, if it was still rising bit by bit, and did not just jump."""
-        is_rising = self._large_rises >= pacing.RISES and not (self._below or self._has_levelled())
-        return self._growth() if is_rising else 0
+        """What memory has gained since the last window, if it has risen bit by bit and not fallen back."""
+        is_lasting = self._large_rises >= pacing.RISES and not self._below
+        return max(map(operator.sub, self._peaks, self._known)) if is_lasting else 0
 
     def are_meters_due(self) -> bool:
         """On a fragmented heap, asking malloc takes milliseconds."""

@@ -69,6 +69,14 @@ class LoopHistory:
     def points(self, summaries: list[Summary], value: Callable[[Summary], float]) -> list[Point]:
         return [Point(self.step(s), value(s), s.moment.loops[self.loop].gaps) for s in summaries]
 
+    def against_time(self, points: list[Point]) -> list[Point]:
+        """The last point of each stretch, with the steps spread evenly over the time. Estimated steps are uneven."""
+        seconds = {self.step(summary): summary.moment.seconds for summary in self.summaries}
+        ends = list({point.gaps: point for point in points}.values())
+        if len(ends) < 2 or (span := seconds[int(ends[-1].step)]) <= 0:
+            return []
+        return sorted(Point(ends[-1].step * seconds[int(end.step)] / span, end.value) for end in ends)
+
     def series(self, key: int, name: str) -> list[Point]:
         return self.points(self.comparable(key), functools.partial(field, key=key, name=name))
 

@@ -38,6 +38,10 @@ class NestRecord:
     def importance(self) -> tuple[int, float]:
         return self.moment.work, self.moment.idle_machine_seconds
 
+    @property
+    def unseen_gain(self) -> int:
+        return max(self.state(key).unseen_gain for key in self.moment.loops)
+
     def state(self, key: int) -> LoopState:
         states = filter(None, (self.counted.get(key), self.moment.loops[key]))
         return max(states, key=lambda state: (state.iterations, state.has_ended, state.is_checked))
@@ -97,15 +101,15 @@ def loop_of(state: LoopState) -> Loop:
     return Loop(state.location, state.iterations, state.gaps > 0, state.is_call, state.function)
 
 
-def watched(state: LoopState) -> WatchedLoop:
-    """The memory in use at the ends of a loop's steps, with its trend: on the host, and on each GPU."""
+def watched(state: LoopState, unseen_gain: int = 0) -> WatchedLoop:
+    """The memory at the ends of a loop's steps, with its trend: on the host, and on each GPU."""
     apart = dict(state.levels_apart)
     on_host, charged = apart.pop(HOST, state.levels), apart.pop(CHARGED, ())
     shown = (name for name in apart if split_row(name)[1] != Measure.FRAGMENTS)
     devices = tuple(DeviceLevels(*split_row(name), apart[name], *_bound_and_rate(apart[name])) for name in shown)
     (bound, rate), total = _bound_and_rate(on_host), estimate([Point(*reading) for reading in charged])
     if bound is not None and len(charged) > 1:
-        bound = max(bound, int(total.high) + 1)
+        bound = max(bound, int(total.high + unseen_gain / state.iterations) + 1)
         rate = max(rate, round(total.rate) if total.steady_gain >= LARGE_GAIN else 0)
     return WatchedLoop(loop_of(state), on_host, bound, rate, devices, charged)
 

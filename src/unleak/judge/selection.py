@@ -36,12 +36,12 @@ def compare_snapshots(assessment: Assessment, has_finished: bool, children: Coll
     loop, accepted = main.loop(main.judged_loops()[0]), assessment.criteria.accepted
     found += [with_fingerprint(child.finding(loop, main.period(loop)), accepted) for child in children]
     main_first = sorted(nests, key=lambda nest: nest is not main)
-    states = [nest.state(key) for nest in main_first for key in nest.judged_loops()][:_MOST_LOOPS]
+    loops = [watched(nest.state(key), nest.unseen_gain) for nest in main_first for key in nest.judged_loops()]
     report = Report(
         findings=_one_for_each_cause(found + notes),
         loop=loop,
         limits=tuple(sorted(assessment.limits)),
-        watched=tuple(map(watched, states)),
+        watched=tuple(loops[:_MOST_LOOPS]),
     )
     report = _with_time_left(report, nests, assessment.free_memory)
     places = ((nest, key) for nest in main_first for key in nest.moment.loops if nest.loop(key) == report.loop)

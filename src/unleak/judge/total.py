@@ -8,10 +8,11 @@ from unleak.host_memory import ALLOCATED, CHARGED, FRAGMENTS, OUTSIDE, RESIDENT,
 from unleak.judge.history import growing
 from unleak.judge.nests import NestRecord
 from unleak.protocol import LoopState, Status, Summary
-from unleak.series import Point
+from unleak.series import Point, suffix_minima
 from unleak.sizes import size
 from unleak.thresholds.growth import LARGE_GAIN, MOST
-from unleak.thresholds.judging import LARGE_BOUND
+from unleak.thresholds.judging import LARGE_BOUND, MAJOR_GAIN
+from unleak.thresholds.series import ENOUGH_RISES
 
 _PARTS = {
     "held": "is held by the program's variables",
@@ -25,10 +26,11 @@ _PARTS = {
 def doubt_about_total(report: Report, status: Status, nest: NestRecord | None) -> str:
     """`nest` is the main one, if it has had enough snapshots."""
     states = [nest.state(key) for key in nest.moment.loops] if nest else filter(None, [status.longest_loop])
-    gain = max((_steady_gain(state) for state in states), default=0) + status.unseen_gain
+    gain = max((_steady_gain(state) for state in states), default=0)
+    gain = max(gain, _gain_between_windows(nest)) + nest.unseen_gain if nest else gain
     if gain < LARGE_GAIN or (nest and _is_accounted_for(report, nest)):
         return ""
-    part = "" if status.unseen_gain else largest_part(report.accounts)
+    part = "" if nest is None or nest.unseen_gain > MOST * gain else largest_part(report.accounts)
     return (
         f"Resident memory rose by {size(gain)} and did not level off, but the snapshots do not show why.{part} "
         "Let it run for longer."
@@ -38,6 +40,15 @@ def doubt_about_total(report: Report, status: Status, nest: NestRecord | None) -
 def _steady_gain(state: LoopState) -> int:
     trend = growing([Point(*reading) for reading in state.levels_apart.get(CHARGED, ())], noise=LARGE_GAIN)
     return int(trend.steady_gain) if trend else 0
+
+
+def _gain_between_windows(nest: NestRecord) -> int:
+    """Against time, since an estimate of the steps that were not followed can make a steady rise look like jumps."""
+    windows = {sum(state.gaps for state in s.moment.loops.values()): s.moment for s in nest.summaries}
+    totals = [Point(moment.seconds, moment.on_host.charged) for moment in windows.values()]
+    rises = [b - a for a, b in itertools.pairwise(suffix_minima(totals))]
+    is_open = sum(rise >= MAJOR_GAIN for rise in rises[-ENOUGH_RISES:]) > 1 and rises[-1] >= MAJOR_GAIN
+    return int(sum(rises)) if is_open or (rises and nest.unseen_gain) else 0
 
 
 def _is_accounted_for(report: Report, nest: NestRecord) -> bool:

@@ -80,8 +80,9 @@ def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
     floor = straight_floor(plain)  # it has none of the readings that other threads have lifted
     # A rise that began late counts from there, however long the row was flat before. It must be exact, or large.
     late = plain[estimate(plain).start + 1 :]
-    for points in (plain, _with_orphans(history, meter), floor, late):
-        noise = thresholds.LARGE_GAIN if points is late and device == HOST else least_gain
+    timed = history.against_time(plain)
+    for points in (plain, _with_orphans(history, meter), floor, late, timed):
+        noise = thresholds.LARGE_GAIN if (points is late or points is timed) and device == HOST else least_gain
         if not ((trend := growing(points, least_rate, noise)) and is_unbroken(points, trend)):
             continue
         if meter == ALLOCATED and points is not floor and _is_in_flight(history, points[trend.start :]):

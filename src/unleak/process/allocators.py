@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 
 from unleak.heap.interpreter import libc_function
-from unleak.host_memory import Holes, SmallObjects
+from unleak.host_memory import MallocHeaps, SmallObjects
 from unleak.process import arenas, pages
 
 _MALLOC_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
@@ -60,12 +60,14 @@ def meter() -> Callable[[], int] | None:
     return next((read for found, read in candidates if found and any(_sees_blocks(read) for _ in range(_TRIES))), None)
 
 
-def holes(maps: bytes) -> Holes | None:
-    """What was freed, but is kept for reuse. Only glibc says."""
+def heaps(maps: bytes) -> MallocHeaps | None:
+    """Where malloc's memory is, and how much of it is free or unwritten. Only glibc says."""
     if meter() is not _glibc:
         return None
-    free, heaps = int(_mallinfo().fordblks), arenas.heaps(maps)
-    return Holes(free, heaps, sum(map(pages.absent, heaps)))
+    info, spans = _mallinfo(), arenas.heaps(maps)
+    others = (span for span in pages.private_mappings(maps) if all(span.start != heap.start for heap in spans))
+    blocks = arenas.mapped_blocks(others, int(info.hblkhd))
+    return MallocHeaps(int(info.fordblks), spans, sum(map(pages.absent, spans)), blocks, sum(map(pages.absent, blocks)))
 
 
 def small_objects() -> SmallObjects | None:

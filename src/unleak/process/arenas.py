@@ -1,4 +1,4 @@
-"""Finds the arenas of glibc's malloc. A forked copy must release their locks, as their threads do not exist in it.
+"""Finds the memory of glibc's malloc. A forked copy must release the arenas' locks, as their threads are not in it.
 
 A thread that asks the kernel for pages during a fork has to wait, and does so with its arena locked. So this is common,
 and the copy would hang as soon as it measured its memory.
@@ -11,6 +11,7 @@ import mmap
 import os
 import re
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from unleak.frameworks import AUTHORS
@@ -18,6 +19,7 @@ from unleak.process import pages
 
 _HEAP_ALIGNMENT = 64 << 20
 _LARGEST_HEADER = 64
+_IS_MAPPED, _READ_BYTES = 2, 1 << 18
 _ARENA_WORDS = 280
 _STATES = (0, 1, 2)  # free, held, and waited for
 _MAIN_HEAP = re.compile(rb"^(\w+)-(\w+) .* \[heap\]$", re.MULTILINE)
@@ -54,6 +56,28 @@ def heaps(maps: bytes) -> list[range]:
         arenas = _arenas(headers)
         found += [range(heap, heap + header.size) for heap, header in headers.items() if header.arena in arenas]
     return sorted(found, key=lambda heap: heap.start)
+
+
+def mapped_blocks(mappings: Iterable[range], total: int) -> list[range]:
+    """The large blocks that malloc has mapped one by one, `total` bytes in all. Nothing lists them, but each starts
+    on a page with a zero, and its size in whole pages with a flag."""
+    found: list[range] = []
+    with AUTHORS.suppress(OSError), open("/proc/self/mem", "rb", buffering=0) as memory:
+        for run in itertools.chain.from_iterable(map(pages.present, mappings)):
+            at = max(run.start, found[-1].stop if found else 0)
+            while at < run.stop and total > 0:
+                words = memoryview(os.pread(memory.fileno(), min(run.stop - at, _READ_BYTES), at)).cast("P")
+                firsts, sizes = (words[offset :: mmap.PAGESIZE // words.itemsize] for offset in (0, 1))
+                headers = enumerate(zip(firsts, sizes, strict=True))
+                starts = (
+                    (at + page * mmap.PAGESIZE, size - _IS_MAPPED)
+                    for page, (first, size) in headers
+                    if size % mmap.PAGESIZE == _IS_MAPPED and not first and _IS_MAPPED < size <= total + _IS_MAPPED
+                )
+                start, size = next(starts, (at + _READ_BYTES, 0))
+                found += [range(start, start + size)] * bool(size)
+                at, total = start + size, total - size
+    return found
 
 
 def _locks() -> list[ctypes.c_int]:

@@ -84,7 +84,7 @@ def host_use(counted: PageCounts) -> HostUse:
         sum(map(len, pages.shared_mappings(maps))),
         private,
         sum(len(span) - pages.absent(span) for span in private) if private else counted.private,
-        allocators.holes(maps),
+        allocators.heaps(maps),
         allocators.small_objects(),
     )
 

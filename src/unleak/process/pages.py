@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from unleak.heap.interpreter import libc_function
@@ -52,9 +53,18 @@ def private_mappings(maps: bytes) -> list[range]:
 
 
 def absent(span: range) -> int:
-    """The bytes in the whole pages of `span` that are not resident. Of a vast reservation, only the start is read."""
-    first, end = -(-span.start // mmap.PAGESIZE), span.stop // mmap.PAGESIZE
-    flags = ctypes.create_string_buffer(min(max(end - first, 0), _MOST_PAGES))
-    if _mincore(first * mmap.PAGESIZE, len(flags) * mmap.PAGESIZE, flags):
-        return 0
-    return (flags.raw.count(0) + max(end - first - _MOST_PAGES, 0)) * mmap.PAGESIZE
+    """The bytes in the whole pages of `span` that are not resident."""
+    whole = range(span.start + -span.start % mmap.PAGESIZE, span.stop - span.stop % mmap.PAGESIZE)
+    return len(whole) - _residence(whole).count(1) * mmap.PAGESIZE
+
+
+def present(span: range) -> Iterator[range]:
+    """The runs of resident pages in a mapping."""
+    runs = (run.span() for run in re.finditer(b"\1+", _residence(span)))
+    return (span[first * mmap.PAGESIZE : end * mmap.PAGESIZE] for first, end in runs)
+
+
+def _residence(span: range) -> bytes:
+    """1 for each page that is resident, or that cannot be asked about. Of a vast reservation, only the start."""
+    flags = ctypes.create_string_buffer(min(len(span) // mmap.PAGESIZE, _MOST_PAGES))
+    return b"\1" * len(flags) if _mincore(span.start, len(flags) * mmap.PAGESIZE, flags) else flags.raw

@@ -82,7 +82,7 @@ def serve(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, 
             stream.send(snapshot.summary(evidence.moment, use, is_exact))
             order = stream.receive(Explain)
             skipped = SkippedItems(snapshot, order.uncounted)
-            explainer = Explainer(snapshot, evidence, skipped, use.holes.heaps if use.holes else ())
+            explainer = Explainer(snapshot, evidence, skipped, use.heaps.spans if use.heaps else ())
             drafts = _for_each(order.growths, explainer.explain)
             stream.send(Explained(drafts, explainer.notes() if order.wants_notes else [], skipped.replaced))
             growths = stream.receive(Prove).growths

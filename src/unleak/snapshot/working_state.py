@@ -34,7 +34,8 @@ def is_working_state(suspect: Suspect, growth: Growth) -> bool:
 
 def is_librarys_record(suspect: Suspect) -> bool:
     """What a library's call notes about its own steps, as a test runner does. It has no arrays."""
-    return _librarys_call(suspect.sample) is not None and not suspect.collects(Role.ARRAY)
+    has_arrays = any(site.buffers and gain.own > 0 for site, gain in suspect.gains)
+    return _librarys_call(suspect.sample) is not None and not has_arrays
 
 
 def _librarys_call(sample: Sample) -> FrameType | None:
