@@ -302,3 +302,13 @@ def test_any_series_has_an_answer():
         assert 0 <= trend.low <= trend.rate <= trend.high
         assert (trend.rate > 0) == (trend.answer is GROWS)
         assert trend.gain == series[-1].value - series[trend.start].value
+
+
+@pytest.mark.parametrize(("rate", "answer"), [(100, GROWS), (0, FLAT)])
+def test_growth_after_a_long_spike_is_measured_from_the_floor(rate, answer):
+    series = sampled(lambda step: 10**6 * (20 <= step < 35) + rate * max(step - 50, 0), range(1, 100))
+    assert (estimate(series).answer, estimate(series).rate) == (answer, rate)
+
+
+def test_the_first_tooth_of_a_sawtooth_is_no_spike():
+    assert estimate(sampled(lambda step: 100 * (step % 40), range(1, 76))).answer is not GROWS

@@ -76,3 +76,29 @@ def test_slow_meters_are_read_less_often():
         policy.read_meters(is_tracing=False)
         clock.now += 1
         assert policy.are_meters_due() == is_due
+
+
+def test_a_leak_below_an_earlier_spike_is_looked_at_at_once():
+    opened, policy = replay(lambda time: 10**9 * (time == 100) + 10**7 * max(time - 110, 0), 120)
+    assert opened[:3] == [100, 102, 112] and policy.flat_seconds < 110
+
+
+def test_a_jump_does_not_hide_a_later_leak():
+    opened, _ = replay(lambda time: 10**9 * (time >= 1_000) + 10**7 * max(time - 1_020, 0), 1_040)
+    assert opened[:2] == [1_000, 1_022]
+
+
+def test_the_teeth_of_a_large_sawtooth_soon_stop_passing_for_spikes():
+    opened, _ = replay(lambda time: 10**7 * (time % 20), 3_600)
+    assert opened and opened[-1] < 400
+
+
+@pytest.mark.parametrize(("rises", "is_counted"), [(1, False), (5, True)])
+def test_a_rise_that_no_window_saw_is_kept_unless_it_was_one_jump(rises, is_counted):
+    clock = Clock()
+    policy = WindowPolicy(meters := Meters(clock), clock)
+    policy.read_meters(is_tracing=True)
+    for _ in range(rises):
+        meters.resident += 10**8 // rises
+        policy.read_meters(is_tracing=False)
+    assert policy.unseen_gain == 10**8 * is_counted

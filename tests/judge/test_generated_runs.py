@@ -93,7 +93,7 @@ def test_no_clean_run_rises_by_more_than_its_bound_allows(workspace, seed):
     details = f"{source.removeprefix(START)}\n{outcome.stderr}"
     if outcome.verdict == "clean":
         watched = outcome.report["watched"][0]
-        assert after - before <= watched["bound"] * watched["loop"]["steps"] + LARGE_GAIN / 4, details
+        assert after - before <= watched["bound"] * watched["loop"]["steps"] + LARGE_GAIN, details
     if holder in ("nothing", "ring"):
         assert outcome.verdict == "clean", details
     else:

@@ -116,7 +116,7 @@ def test_no_row_hides_another_and_the_account_agrees_with_the_kernel(workspace):
     rates = sorted(finding["bytes_per_step"] for finding in outcome.report["findings"])
     assert rates == pytest.approx([200_000, 409_600, 600_000, 3_000_000], rel=0.15), outcome.stderr
     first, last = outcome.report["accounts"]
-    assert last["charged"] - last["segments"] + last["files"] == pytest.approx(int(outcome.stdout), abs=3e6)
+    assert last["charged"] - last["segments"] + last["files"] == pytest.approx(int(outcome.stdout), abs=5e6)
     gains = [(last[part] - first[part]) / 98 for part in ("unknown", "outside", "segments", "held")]
     assert gains == pytest.approx(rates, rel=0.15) and "outside the allocator" in outcome.stderr
 

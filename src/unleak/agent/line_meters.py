@@ -7,7 +7,7 @@ from unleak.agent.account import Credit
 from unleak.agent.levels import Levels
 from unleak.device_memory import Measure, Portion, row, split_row
 from unleak.heap.shape import HOST
-from unleak.host_memory import CHARGED, OUTSIDE, SEGMENTS
+from unleak.host_memory import OUTSIDE, SEGMENTS
 from unleak.journal.gains import LineGains
 from unleak.journal.lines import Line
 from unleak.process.meters import Meters
@@ -19,8 +19,9 @@ class LineMeters:
     def __init__(self, meters: Meters) -> None:
         self.gains = {HOST: LineGains(meters.allocated, Credit.METERING_LINES)}  # and by the other rows
         self._devices = meters.devices
-        self._on_host = {OUTSIDE: meters.outside, SEGMENTS: meters.segments.count}
-        self._segments = meters.segments
+        self._meters = meters
+        self._least: dict[str, int] = {}  # of each of the host's rows so far
+        self._step = 0
 
     def read(self, thread: int, line: Line | None) -> None:
         for gains in self.gains.values():
@@ -39,12 +40,19 @@ class LineMeters:
             gains.resume(thread, nest)
 
     def _risen(self, levels: Levels) -> list[str]:
-        on_host = {OUTSIDE: levels.apart[CHARGED].gain - levels.gain, SEGMENTS: self._segments.latest}
-        return [name for name, gain in on_host.items() if gain >= MAJOR_GAIN] + _risen_rows(levels.apart)
+        """The meters are read once for each reading of `levels`, which the pacer has found affordable."""
+        if levels.step == self._step:
+            return []
+        self._step, on_host = levels.step, {OUTSIDE: self._meters.outside(), SEGMENTS: self._meters.segments.latest}
+        self._least = {name: min(nbytes, self._least.get(name, nbytes)) for name, nbytes in on_host.items()}
+        risen = [name for name, nbytes in on_host.items() if nbytes - self._least[name] >= MAJOR_GAIN]
+        return risen + _risen_rows(levels.apart)
 
     def _new_gains(self, device: str, part: str) -> LineGains:
+        if part == Portion.SEGMENTS:
+            return LineGains(self._meters.segments.recount, Credit.COUNTING)
         if device == HOST:
-            return LineGains(self._on_host[row(device, Portion(part))], Credit.METERING_LINES)
+            return LineGains(self._meters.outside, Credit.METERING_LINES)
         # Asking the driver takes hundreds of times as long, and the credit must last for whole steps.
         credit = Credit.COUNTING if part == Portion.OUTSIDE else Credit.METERING_LINES
         return LineGains(functools.partial(self._reading, device, part), credit)

@@ -24,7 +24,9 @@ class WindowPolicy:
         self._is_new = False
         self._below: tuple[int, int] | None = None  # the peaks since memory fell far below `_peaks`, if it has
         self._fell_at, self._patience = 0.0, pacing.LEVEL_SECONDS
+        self._has_fallen = False  # the last window saw a spike, and none has seen its end
         self._large_rises = 0  # since the last window
+        self._last_large_rise = 0.0
 
     @property
     def unseen_gain(self) -> int:
@@ -49,12 +51,15 @@ class WindowPolicy:
         self._meter_cost = self._clock.thread_time() - started
         before, self._last_read = self._last_read, self._clock.monotonic()
         is_large = max(map(operator.sub, levels, self._peaks)) >= pacing.LEAST_GROWTH
+        if is_large:
+            self._last_large_rise, self._large_rises = self._last_read, self._large_rises + 1
         if is_large or levels[0] > self._peaks[0]:
-            self._last_rise, self._large_rises = self._last_read, self._large_rises + is_large
+            self._last_rise = self._last_read
         self._peaks = levels if self._is_new else _each(max, levels, self._peaks)
         self._forget_spike(levels)
         if is_tracing or self._is_new:
-            self._known, self._is_new, self._large_rises = self._peaks, False, 0
+            self._see()
+            self._is_new = False
         elif self._growth() < pacing.LEAST_GROWTH and not is_counting:
             self.flat_seconds += self._last_read - before
 
@@ -67,24 +72,31 @@ class WindowPolicy:
         self._first_closed = self._first_closed or closed_at
         is_rested = now - closed_at >= min(pacing.REST_SHARE * (now - self._started), pacing.LONGEST_REST)
         is_allowed = is_rested and self.can_afford(Credit.WINDOWS)
-        if (has_levelled := self._has_levelled()) and not expects_growth:  # a jump must not hide a later leak
-            self._threshold = min(self._threshold, pacing.LEAST_RESIDENT_GROWTH)
+        has_levelled = now - self._last_rise > max(
+            pacing.LEVEL_SECONDS,
+            pacing.LEVEL_SHARE * (now - self._first_closed),
+            pacing.LEVEL_BACKOFF * (self._last_opened - self._last_rise),
+        )
+        wants_check = self._has_fallen or (expects_growth and has_levelled)
+        is_after_jump = self._threshold > pacing.LEAST_RESIDENT_GROWTH and not expects_growth
+        if is_after_jump and self._last_read - self._last_large_rise > self._patience:
+            self._start_afresh()
         if is_behind and self._threshold > pacing.LEAST_GROWTH:
             if not has_levelled:  # the growth is among the snapshots that wait, so the room that is left is for its end
                 return False
         elif growth >= self._threshold and (is_rested or not expects_growth):
             self._threshold = 2 * growth  # so that these, which ignore the allowance, stay few
-        elif not ((is_allowed and growth >= pacing.LEAST_GROWTH) or (expects_growth and has_levelled)):
+        elif not ((is_allowed and growth >= pacing.LEAST_GROWTH) or wants_check):
             return False
         self._last_opened = now
-        self._known, self._large_rises = self._peaks, 0
+        self._see()
         return True
 
-    def _forget_spike(self, levels: tuple[int, int]) -> None:
-        """Once memory has stayed far below its peak for a while, growth is measured from there.
+    def _see(self) -> None:
+        self._known, self._large_rises, self._has_fallen = self._peaks, 0, False
 
-        The while doubles each time, so that the teeth of a sawtooth soon stop passing for spikes.
-        """
+    def _forget_spike(self, levels: tuple[int, int]) -> None:
+        """Once memory has stayed far below its peak for a while, growth is measured from there."""
         below = _each(max, levels, self._below or levels)
         if max(map(operator.sub, self._peaks, below)) < pacing.LEAST_RESIDENT_GROWTH:
             self._below = None
@@ -93,17 +105,14 @@ class WindowPolicy:
         elif self._last_read - self._fell_at < self._patience:
             self._below = below
         else:
+            self._has_fallen = max(map(operator.sub, self._known, below)) >= pacing.LEAST_RESIDENT_GROWTH
             self._peaks, self._known, self._below = below, _each(min, below, self._known), None
-            self._threshold = min(self._threshold, pacing.LEAST_RESIDENT_GROWTH)
-            self._patience *= pacing.BACKOFF
+            self._start_afresh()
 
-    def _has_levelled(self) -> bool:
-        now = self._clock.monotonic()
-        return now - self._last_rise > max(
-            pacing.LEVEL_SECONDS,
-            pacing.LEVEL_SHARE * (now - self._first_closed),
-            pacing.LEVEL_BACKOFF * (self._last_opened - self._last_rise),
-        )
+    def _start_afresh(self) -> None:
+        """A spike or a jump must not hide a later leak. The wait doubles, so that a sawtooth's teeth cost little."""
+        self._threshold = min(self._threshold, pacing.LEAST_RESIDENT_GROWTH)
+        self._patience *= pacing.BACKOFF
 
     def _growth(self) -> int:
         return max(self._peaks[0] - self._known[0], self._peaks[1] - self._known[1] - pacing.LEAST_RESIDENT_GROWTH)

@@ -20,7 +20,7 @@ from unleak.thresholds.series import ENOUGH_RISES, ESTIMATE_FACTOR
 def find_growth(summaries: list[Summary]) -> list[Growth]:
     """Each growing path once, largest first, with its rate in the steps of the loop that makes it grow."""
     histories = all_histories(summaries)
-    repeated = [h for h in histories if h.outer_steps or h.state.passes > 1 or _has_left_calls(h)]
+    repeated = [h for h in histories if h.outer_steps or h.state.passes > 1 or h.after_calls]
     best: dict[int, tuple[tuple[bool, bool, float, int], Growth]] = {}
     for history in (*histories, *(LoopHistory(summaries, h.loop, in_first_pass=True) for h in repeated)):
         for growth in _growths(history) if history.is_long_enough else ():
@@ -35,10 +35,6 @@ def find_growth(summaries: list[Summary]) -> list[Growth]:
     holders = tuple(growth for growth in found if not (growth.is_metered or growth.is_temporary))
     found = [replace(growth, beside=holders) if growth.row == FRAGMENTS else growth for growth in found]
     return sorted(found, key=lambda growth: (growth.is_temporary, -growth.trend.gain))
-
-
-def _has_left_calls(history: LoopHistory) -> bool:
-    return history.state.is_call and history.summaries[-1].moment.closing
 
 
 def per_pass(growth: Growth, loops: dict[int, LoopState]) -> Growth:
@@ -261,9 +257,15 @@ def _growth(
         passes[1] > passes[0],
         is_orphan,
         any(b.value > a.value and history.is_within_pass(a.step, b.step) for a, b in itertools.pairwise(counts)),
-        history.in_first_pass,
+        history.in_first_pass and not _outlives_calls(history, size, points[-1].value),
         max((site.witnesses for site in now.values()), key=len, default=()),
     )
+
+
+def _outlives_calls(history: LoopHistory, size: Callable[[Summary], int], held: float) -> bool:
+    """Whether what the only run of a function's calls has built up was still there after it."""
+    after = history.after_calls
+    return history.state.passes == 1 and after is not None and size(after) >= held
 
 
 def _ends_with_each_pass(history: LoopHistory, members: set[int], trend: Trend, size: Callable[[Summary], int]) -> bool:

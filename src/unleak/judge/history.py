@@ -24,6 +24,7 @@ class LoopHistory:
         pacers = set(lineage(loops, loop))
         self.depth = len(pacers)
         summaries = [s for s in summaries if s.moment.pacer in pacers and loop in s.moment.loops]
+        self.after_calls = summaries[-1] if self.state.is_call and summaries[-1].moment.closing else None
         if in_first_pass:
             summaries = [s for s in summaries if s.moment.pacer == loop and s.moment.loops[loop].passes == 1]
             # Calls are seen to end only after their line has, which may have freed all that they returned.

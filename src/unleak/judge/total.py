@@ -10,9 +10,8 @@ from unleak.judge.nests import NestRecord
 from unleak.protocol import LoopState, Status, Summary
 from unleak.series import Point, suffix_minima
 from unleak.sizes import size
-from unleak.thresholds.growth import LARGE_GAIN, MOST
+from unleak.thresholds.growth import LARGE_GAIN, LEAST_MAPPED_GAIN, MOST
 from unleak.thresholds.judging import LARGE_BOUND, MAJOR_GAIN
-from unleak.thresholds.series import ENOUGH_RISES
 
 _PARTS = {
     "held": "is held by the program's variables",
@@ -47,8 +46,9 @@ def _gain_between_windows(nest: NestRecord) -> int:
     windows = {sum(state.gaps for state in s.moment.loops.values()): s.moment for s in nest.summaries}
     totals = [Point(moment.seconds, moment.on_host.charged) for moment in windows.values()]
     rises = [b - a for a, b in itertools.pairwise(suffix_minima(totals))]
-    is_open = sum(rise >= MAJOR_GAIN for rise in rises[-ENOUGH_RISES:]) > 1 and rises[-1] >= MAJOR_GAIN
-    return int(sum(rises)) if is_open or (rises and nest.unseen_gain) else 0
+    latest = [*rises, nest.unseen_gain] if nest.unseen_gain else rises
+    is_one_jump = sum(latest) - max(latest, default=0) < LEAST_MAPPED_GAIN
+    return 0 if is_one_jump or latest[-1] < MAJOR_GAIN else int(sum(rises))
 
 
 def _is_accounted_for(report: Report, nest: NestRecord) -> bool:

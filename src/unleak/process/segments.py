@@ -66,23 +66,24 @@ class Segments:
         if sys.platform == "linux" and is_affordable:
             before, self._in_the_system = self._in_the_system, _IN_THE_SYSTEM.findall(read_counters("/proc/meminfo"))
             if before != self._in_the_system:
-                self._count()
+                started = time.thread_time()
+                self.recount()
+                self._spent += time.thread_time() - started
         return self.latest
 
     def _note_created(self, name: str) -> None:
         """Counting whenever the paths have doubled forgets those that are gone, and shows growth that no step sees."""
         self._paths.add(_FOLDER + name.lstrip("/"))
         if len(self._paths) >= self._recount_at:
-            self._count()
+            self.recount()
 
-    def _count(self) -> None:
-        started = time.thread_time()
+    def recount(self) -> int:
         files = [*self._open_files(), *self._named_files()]
         mapped = set(map(int, _MAPPED.findall(pages.read_maps()))) if files else ()
         sizes = {(file.st_dev, file.st_ino): file.st_blocks for file in files if file.st_ino not in mapped}
         self.latest = _BLOCK_BYTES * sum(sizes.values()) + _detached_bytes()
         self._recount_at = 2 * len(self._paths) + _FEW_PATHS
-        self._spent += time.thread_time() - started
+        return self.latest
 
     def _open_files(self) -> Iterator[os.stat_result]:
         with AUTHORS.suppress(OSError):
