@@ -9,7 +9,7 @@ from support.reports import LOOP, text
 from unleak.judge import job
 from unleak.judge.events import Criteria, Outcome, ProcessEnded, ProcessStarted, SeenFromOutside, SnapshotEnded
 from unleak.judge.process import ProcessJudge
-from unleak.protocol import LoopState, Status
+from unleak.protocol import Counted, LoopState, Status
 
 STATE = LoopState(LOOP.location, None, 60, 60, levels=((1, 10**8), (30, 10**8), (60, 10**8)))
 
@@ -60,3 +60,13 @@ def test_a_gap_in_watching_undoes_clean_but_not_a_leak(name, verdict, event, rea
     events.insert(events.index((1, ProcessEnded(is_main=True))), (1, event))
     report = job.replay(events)
     assert report.verdict == verdict and (reason in report.reason) == (verdict == "inconclusive")
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(2_000, "clean"), (20_000, "inconclusive")])
+def test_dropped_snapshots_undo_clean_only_if_more_grew_than_unleaks_own_notes(rate, verdict):
+    events, moment = list(recordings.events("kept number")), recordings.summaries("kept number")[-1].moment
+    levels = tuple((step, 10**8 + rate * step) for step in range(1, 72))
+    state = replace(moment.loops[moment.pacer], iterations=71, levels=levels)
+    at = events.index((1, ProcessEnded(is_main=True)))
+    events[at:at] = (1, Counted(moment.nest, moment.pacer, state)), (1, SnapshotEnded(Outcome.DROPPED))
+    assert job.replay(events).verdict == verdict

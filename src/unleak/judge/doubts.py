@@ -18,6 +18,7 @@ from unleak.judge.stepless import judge_against_time
 from unleak.judge.total import doubt_about_total
 from unleak.protocol import LoopState
 from unleak.sizes import size
+from unleak.thresholds.growth import LEAST_ALLOCATED_GAIN
 from unleak.thresholds.judging import LEAST_DATA_RATE
 from unleak.thresholds.pacing import FEWEST_STEPS
 from unleak.thresholds.series import ENOUGH_RISES
@@ -78,7 +79,9 @@ def about_unwatched_time(report: Report, coverage: Coverage, assessment: Assessm
         return report, "Nothing had grown steadily, but the process was killed."
     if coverage.has_stopped_watching:
         return report, "Nothing had grown when unleak stopped watching, but the rest of the run was not seen."
-    has_grown = any(loop.fastest_rate >= LEAST_DATA_RATE for loop in report.watched)
+    # unleak's own notes add up to some kilobytes for each of a few long steps.
+    least_rates = ((loop, max(LEAST_DATA_RATE, LEAST_ALLOCATED_GAIN / loop.loop.steps)) for loop in report.watched)
+    has_grown = any(loop.fastest_rate >= least_rate for loop, least_rate in least_rates)
     if has_grown and coverage.has_dropped_latest:
         return report, f"Memory grew, and the last snapshots were dropped to save memory or time. {_RUN_LONGER}"
     if has_grown and status.lacks_snapshots:

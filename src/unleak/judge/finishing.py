@@ -8,7 +8,7 @@ from unleak.judge.attribution import attributed
 from unleak.judge.events import Criteria
 from unleak.judge.fingerprints import with_fingerprint
 from unleak.judge.growth import per_pass
-from unleak.judge.history import is_enough
+from unleak.judge.history import for_outer_step, is_enough
 from unleak.judge.needed import weigh
 from unleak.judge.nests import NestRecord
 from unleak.judge.proved import with_proof
@@ -17,7 +17,6 @@ from unleak.kinds import Trait
 from unleak.protocol import Growth
 from unleak.sizes import size
 from unleak.thresholds.growth import EVERY_STEP_SHARE, LARGE_GAIN
-from unleak.thresholds.pacing import LEAST_GROWTH
 from unleak.thresholds.series import OUTLIER_FACTOR
 
 
@@ -29,7 +28,7 @@ def findings_of(
     for measured in attributed(nest):
         growth = per_pass(measured, nest.moment.loops)
         found = _finished(nest, measured, growth)
-        least_rate = min(criteria.least_data_rate * nest.steps_in(found), LEAST_GROWTH)
+        least_rate = for_outer_step(criteria.least_data_rate, nest.steps_in(found))
         is_large = is_enough(growth.trend, least_rate) or nest.gained_since(measured) >= LARGE_GAIN
         finding = weigh(found, growth, nest, steps_left([found], free_memory)[0], has_finished)
         if finding and (is_large or Trait.NEVER_INTENDED in finding.kind.traits):

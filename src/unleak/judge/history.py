@@ -9,6 +9,7 @@ from typing import final
 from unleak.protocol import LoopState, Summary, Totals
 from unleak.series import Answer, Point, Trend, estimate
 from unleak.thresholds import growth as thresholds
+from unleak.thresholds.pacing import LEAST_GROWTH
 from unleak.thresholds.series import ENOUGH_RISES
 
 
@@ -114,6 +115,11 @@ def growing(points: list[Point], least_rate: float = 0.0, noise: float = 0.0) ->
         return None  # as most sites are, and this is quicker
     trend = estimate(points, 0.0, noise)
     return trend if trend.answer is Answer.GROWS and is_enough(trend, least_rate) else None
+
+
+def for_outer_step(least_rate: float, inner_steps: float) -> float:
+    """A few kilobytes of data in an epoch are as harmless as a few bytes in a step. Megabytes are not."""
+    return min(least_rate * inner_steps, LEAST_GROWTH)
 
 
 def is_enough(trend: Trend, least_rate: float) -> bool:

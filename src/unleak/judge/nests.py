@@ -72,7 +72,7 @@ class NestRecord:
         return tuple(replace(account, step=step) for account, step in (seen[0], seen[-1]) if account)
 
     def steps_in(self, finding: Finding) -> float:
-        """The inner steps in one of the finding's. A few kilobytes of data an epoch are as harmless as bytes a step."""
+        """The inner steps in one of the finding's, if it is about plain data."""
         if finding.severity is Severity.LEAK or finding.loop is None:
             return 1
         return max(self.state(key).iterations for key in self.moment.loops) / max(finding.loop.steps, 1)

@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from unleak.findings import Location
+from unleak.judge.history import for_outer_step, growing
 from unleak.judge.nests import NestRecord
 from unleak.protocol import LoopState
-from unleak.series import Answer, Point, estimate
+from unleak.series import Point
 from unleak.sizes import size
 from unleak.thresholds.pacing import LEAST_GROWTH
 
@@ -23,8 +24,7 @@ def doubt_about_reruns(nests: Iterable[NestRecord], least_rate: float) -> str:
             runs[state.location].append(state)
     for location, states in runs.items():
         ends = [Point(number, state.levels[-1][1]) for number, state in enumerate(states)]
-        trend = estimate(ends, least_rate * min(state.iterations for state in states), LEAST_GROWTH)
-        if trend.answer is Answer.GROWS:
+        if trend := growing(ends, for_outer_step(least_rate, min(state.iterations for state in states)), LEAST_GROWTH):
             return (
                 f"`{location.source}` is run from one line after another, and each run leaves {size(int(trend.rate))} "
                 "behind. Make the calls in a loop, and unleak will name the variable that keeps it."

@@ -9,7 +9,7 @@ from unleak.heap.roots import Anchor
 from unleak.heap.shape import Role
 from unleak.host_memory import ALLOCATED, FRAGMENTS
 from unleak.judge.growth import is_made_anew, is_sawtooth
-from unleak.judge.history import LoopHistory, all_histories, field, growing
+from unleak.judge.history import LoopHistory, all_histories, field, for_outer_step, growing
 from unleak.judge.unexplained import key_of, least_unexplained, metered
 from unleak.protocol import Summary
 from unleak.series import Answer, Point, Trend, estimate
@@ -33,7 +33,7 @@ def find_undecided(summaries: list[Summary], decided: Collection[int], least_rat
     for history in all_histories(summaries):
         # The ends of two passes compare better than anything within them.
         if len(history.summaries) > _RISES and len(history.outer_steps) < 2:
-            found += _in_sites(history, set(decided), least_rate * most_steps / history.state.iterations)
+            found += _in_sites(history, set(decided), for_outer_step(least_rate, most_steps / history.state.iterations))
             found += _in_meters(history, decided)
         is_explained = any(key_of(meter) in decided for meter in least_unexplained(history) if meter != FRAGMENTS)
         found += _in_levels(history) if not is_explained and history.state.parent is None else ()
