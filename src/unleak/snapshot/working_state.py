@@ -26,8 +26,9 @@ class _Use(Enum):
 def is_working_state(suspect: Suspect, growth: Growth) -> bool:
     """A variable that a library's loop reads, or an array that is replaced by a larger one and then used."""
     sample, blame = suspect.sample, suspect.blame
-    if frame := _librarys_call(sample):
-        return is_worked_on(source.parse(frame.f_code.co_filename), frame.f_lineno or 0, sample.route[0].label)
+    if _is_in_librarys_call(sample):
+        places = ((frame.f_code.co_filename, frame.f_lineno or 0, name) for frame, name in _variables_of(sample))
+        return any(is_worked_on(source.parse(file), line, name) for file, line, name in places)
     is_resized = growth.members == (growth.key,) and sample.heap.shape(suspect.holder).role is Role.ARRAY
     return is_resized and not (blame and blame.direct and suspect.blamer.only_extends(blame, sample.route))
 
@@ -35,12 +36,22 @@ def is_working_state(suspect: Suspect, growth: Growth) -> bool:
 def is_librarys_record(suspect: Suspect) -> bool:
     """What a library's call notes about its own steps, as a test runner does. It has no arrays."""
     has_arrays = any(site.buffers and gain.own > 0 for site, gain in suspect.gains)
-    return _librarys_call(suspect.sample) is not None and not has_arrays
+    return _is_in_librarys_call(suspect.sample) and not has_arrays
 
 
-def _librarys_call(sample: Sample) -> FrameType | None:
-    """The call whose end frees the sample, if it is a library's."""
-    return sample.root.frame if sample.root.is_library_call and sample.route[0].label != "self" else None
+def _is_in_librarys_call(sample: Sample) -> bool:
+    return sample.root.is_library_call and sample.route[0].label != "self"
+
+
+def _variables_of(sample: Sample) -> Iterator[tuple[FrameType, str]]:
+    """Its own, and those of the calls that it was passed on to: by itself, or among keyword arguments."""
+    root, on_route = sample.root, {id(ref.target) for ref in sample.route}
+    for frame in frames.stack(root.innermost or root.frame):
+        for name, value in frames.variables(frame):
+            if not on_route.isdisjoint(map(id, (value, *(value.values() if type(value) is dict else ())))):
+                yield frame, name
+        if frame is root.frame:
+            return
 
 
 def last_step(loop: LoopState) -> int | None:
