@@ -37,6 +37,11 @@ ROWS = {
         "    ctypes.memset(mapped(16_384), 1, 16_384)  ## libc.munmap(mapped(16_384), 16_384)",
         ("native-growth", 16_384, ""),
     ),
+    "compiled code that begins to leak late": (
+        "for step in range(300):\n    time.sleep(0.003)\n    if step > 220:\n"
+        "        ctypes.memset(libc.malloc(10**6), 1, 10**6)  ## work()",
+        ("native-growth", 10**6, "libc.malloc"),
+    ),
     "a pool that was reserved in advance": (
         "pool = mapped(2**30).value\nfor step in range(200):\n    work()\n"
         "    ctypes.memset(pool + step * 204_800, 1, 204_800)  ## ctypes.memset(pool, 1, 204_800)",
@@ -46,7 +51,7 @@ ROWS = {
         "from multiprocessing.shared_memory import SharedMemory\nfor step in range(40):\n"
         "    s = SharedMemory(create=True, size=1_000_000); s.buf[:] = b'x' * 1_000_000\n"
         "    s.close()  ## s.close(); s.unlink()",
-        ("shared-segments", 1_000_000, "SharedMemory(create"),
+        ("shared-segments", 1_000_000, "s.close()"),
     ),
     "memfds": (
         "for step in range(40):\n    descriptor = os.memfd_create('batch')\n    os.write(descriptor, bytes(1_000_000))\n"
@@ -75,7 +80,7 @@ ROWS = {
     "a little at each of very many steps": (
         "kept = []\nfor step in range(400_000):\n    sum(range(150))\n"
         "    kept.append(bytes(200))  ## kept = [bytes(200)]",
-        ("stored-data", None, "kept.append"),
+        ("stored-data", 241, "kept.append"),
     ),
 }
 

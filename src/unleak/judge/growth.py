@@ -194,7 +194,7 @@ def _by_count(sizes: list[Point], counts: list[Point], counting: Trend) -> Trend
     gain, items = (series[-1].value - series[counting.start].value for series in (sizes, counts))
     gains = zip(*([b.value - a.value for a, b in itertools.pairwise(s)] for s in (sizes, counts)), strict=True)
     latest = [size / count for size, count in gains if count > 0][-2:]
-    is_kept_up = gain > 0 < items and min(latest) >= thresholds.LEAST_ITEM_SHARE * gain / items
+    is_kept_up = gain > 0 < items and min(latest, default=0) >= thresholds.LEAST_ITEM_SHARE * gain / items
     return counting.scaled(gain / items)._replace(gain=gain) if is_kept_up else None
 
 
@@ -218,8 +218,10 @@ def _growth(
 
     points, counts = history.points(summaries, size), history.points(summaries, count)
     counting, trend = test(counts), test(points)
-    if counting and items and not trend and test is growing:
-        trend = _by_count(points, counts, counting)
+    if counting and items and test is growing and (by_count := _by_count(points, counts, counting)):
+        # Where steps were missed, a few small items in each burst can be counted, but not measured.
+        is_overstated = trend and points[0].gaps != points[-1].gaps and trend.rate > ESTIMATE_FACTOR * by_count.rate
+        trend = by_count if is_overstated or not trend else trend
     if counting and not items and not is_graph:  # only the container itself grows, and by jumps
         gain = points[-1].value - points[counting.start].value
         trend = counting.scaled(gain / counting.steps / counting.rate)._replace(gain=gain)

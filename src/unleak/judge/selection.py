@@ -58,6 +58,8 @@ def _with_time_left(report: Report, nests: list[NestRecord], free_memory: dict[s
     if steps == math.inf or Trait.SELF_LIMITING in growing[0].kind.traits:
         return report
     period = next(nest for nest in nests if loop in map(nest.loop, nest.moment.loops)).period(loop)
+    if loop.is_estimated and growing[0].history and growing[0].bytes_per_step:  # what it holds shows the true number
+        period /= max(growing[0].history[-1][1] / growing[0].bytes_per_step / loop.steps, 1)
     return replace(report, steps_left=int(steps), seconds_left=int(steps * period), runs_out_on=device)
 
 

@@ -14,7 +14,7 @@ from unleak.host_memory import ALLOCATED, FRAGMENTS, OUTSIDE, RESIDENT, SEGMENTS
 from unleak.judge import holes
 from unleak.judge.history import LoopHistory, growing, is_enough, is_unbroken, keeps_up
 from unleak.protocol import NATIVE, Growth, Summary
-from unleak.series import Point, Trend, estimate, slope, straight_floor
+from unleak.series import Point, Trend, estimate, slope, straight_floor, suffix_minima
 from unleak.thresholds import growth as thresholds
 from unleak.thresholds.judging import MAJOR_GAIN
 from unleak.thresholds.series import ENOUGH_RISES
@@ -79,7 +79,8 @@ def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
         plain = holes.as_charged(history, plain)
     floor = straight_floor(plain)  # it has none of the readings that other threads have lifted
     # A rise that began late counts from there, however long the row was flat before. It must be exact, or large.
-    late = plain[estimate(plain).start + 1 :]
+    level = sum(low - plain[0].value <= least_gain for low in suffix_minima(plain)) if device == HOST else 0
+    late = plain[max(estimate(plain).start + 1, level) :]
     timed = history.against_time(plain)
     for points in (plain, _with_orphans(history, meter), floor, late, timed):
         noise = thresholds.LARGE_GAIN if (points is late or points is timed) and device == HOST else least_gain
