@@ -82,6 +82,10 @@ ROWS = {
         "    kept.append(bytes(200))  ## kept = [bytes(200)]",
         ("stored-data", 241, "kept.append"),
     ),
+    "a number at each of millions of steps": (
+        "log = []\nfor step in range(8_000_000):\n    log.append(step * 1.5)  ## log = [step * 1.5]",
+        ("stored-data", 32, "log.append"),
+    ),
 }
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from unleak.judge.events import Criteria, JobEnded, LastSeen, ProcessEnded, ProcessStarted, SeenFromOutside
+from unleak.judge.job import JobJudge
 from unleak.process import remote_stack
 
 LIMIT = 400_000_000
@@ -48,7 +50,9 @@ def test_the_row_that_rose(workspace, line, part):
 
 @pytest.mark.parametrize("launcher", [(), ("--", "sh", "-c", f"{sys.executable} {{}}; exit $?")])
 def test_the_line_that_jumped_although_it_held_the_gil(workspace, launcher):
-    outcome = killed_at_limit(workspace, "step == 30 and save()", *launcher)
+    outcome = killed_at_limit(workspace, "step == 30 and save()", "--html", "page.html", *(launcher or ["{}"]))
+    page = (workspace.folder / "page.html").read_text()
+    assert "größe.py:5" in page and "Charged by the system" in page
     error = outcome.report["out_of_memory"]
     assert (outcome.verdict, error["cause"]) == ("inconclusive", "large-step"), outcome.stderr
     assert error["location"]["source"] == "return bytearray(1_500_000_000)" and "größe.py:5" in outcome.stderr
@@ -66,3 +70,15 @@ def test_the_line_is_read_from_outside_whatever_the_files_name(file):
     layout = layout._replace(other_folders=(*layout.other_folders, os.path.dirname(__file__)))
     exec(compile("\n\nfound = where()", file, "exec"), names)
     assert names["found"] == (file, 3)
+
+
+@pytest.mark.parametrize(
+    ("is_main", "before_rise", "cause"),
+    [(False, 10**8, "large-step"), (False, 10**9, None), (True, 10**9, "other-process")],
+)
+def test_the_kernels_count_of_kills_is_put_down_to_a_worker_only_if_its_memory_rose(is_main, before_rise, cause):
+    judge, seen = JobJudge(), LastSeen(10**9, before_rise, 0.5, 60.0, is_by_kernel=True)
+    for event in ProcessStarted(1, "node", Criteria()), SeenFromOutside(last=seen), ProcessEnded(is_main):
+        judge.take(1, event)
+    judge.take(0, JobEnded("It failed.", was_killed=is_main))
+    assert (judge.report.out_of_memory and judge.report.out_of_memory.cause) == cause

@@ -64,10 +64,10 @@ class LoopAgent(Agent):
 
     def run_until_exit(self, top: FrameType | None) -> None:
         self.connection.snapshots.outlive_process()
-        with frameworks.AUTHORS.suppress(ImportError):
+        with frameworks.AUTHORS.suppress(Exception):  # without these, the report only says less
+            if layout := remote_stack.own_layout():
+                self.connection.send(layout)
             self.meters.segments.follow_shm_open()
-        if layout := remote_stack.own_layout():
-            self.connection.send(layout)
         atexit.register(lambda: self.finish(vars(sys).get("last_value")))
         self.start(top)
 

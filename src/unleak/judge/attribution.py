@@ -76,8 +76,9 @@ def _estimated_share(nest: NestRecord, growth: Growth) -> float:
         return 0.0
     if finding.kind not in (Kind.STORED_DATA, Kind.PINNED_BASE) or finding.library or growth.is_orphan:
         return _share_on(HOST, growth)
-    objects = sum(gain.objects for gain in growth.gains.values())
-    return min(_share_on(HOST, growth), SMALLEST_PAYLOAD * objects / max(growth.trend.gain, 1))
+    objects_per_byte = sum(gain.objects for gain in growth.gains.values()) / max(growth.trend.gain, 1)
+    items_per_byte = growth.items_per_step / growth.trend.rate  # numbers count as part of their container
+    return min(_share_on(HOST, growth), SMALLEST_PAYLOAD * max(objects_per_byte, items_per_byte))
 
 
 def _is_devices_overhead(nest: NestRecord, growth: Growth, others: list[Growth]) -> bool:

@@ -224,7 +224,7 @@ def _growth(
         trend = by_count if is_overstated or not trend else trend
     if counting and not items and not is_graph:  # only the container itself grows, and by jumps
         gain = points[-1].value - points[counting.start].value
-        trend = counting.scaled(gain / counting.steps / counting.rate)._replace(gain=gain)
+        trend = counting.scaled(gain / (counting.gain or counting.steps * counting.rate))._replace(gain=gain)
     is_orphan = history.latest([key, *history.ancestors(key)][-1]).label == Anchor.ELSEWHERE.name
     least_rate = thresholds.LEAST_ORPHAN_RATE if is_orphan and not is_graph else thresholds.LEAST_RATE
     if summaries[-1].skips and any(history.latest(member).buffers for member in members):

@@ -1,10 +1,11 @@
 """Judges a whole job, from the events of all its processes. A live run and the replay of its log both go through it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from unleak.findings import ErrorCause, Report, Verdict
 from unleak.judge import merging
+from unleak.judge.children import ChildGrowth
 from unleak.judge.events import Event, JobEnded, ProcessEnded, ProcessStarted
 from unleak.judge.process import ProcessJudge
 from unleak.judge.verdict import conclude
@@ -42,10 +43,7 @@ class JobJudge:
                 self.running[process].take(event)
 
     def _add(self, ended: ProcessJudge) -> None:
-        report = ended.report(ended.coverage.status.has_finished)
-        # Its exit status is unknown, and workers often end without a word. So its own memory must explain the kill.
-        if ended.coverage.outside.last.is_by_kernel and (killed := ended.report(False, (), True)).out_of_memory:
-            report = report if killed.out_of_memory.cause is ErrorCause.OTHER_PROCESS else killed
+        report = _report_of(ended, ended.coverage.status.has_finished)
         if report.verdict is not Verdict.INCONCLUSIVE:
             self.judged_pids.add(ended.pid)
         sizes = [each.coverage.outside.last.resident for each in (ended, *(self._unfinished or ())[:1])]
@@ -61,11 +59,23 @@ class JobJudge:
             killed, before = self._unfinished
             self.reports = [killed.report(False, (), True) if each is before else each for each in self.reports]
         if main and main.has_steps:
-            reports = [main.report(not end.ending, end.children, end.was_killed), *self.reports]
+            reports = [_report_of(main, not end.ending, end.children, end.was_killed), *self.reports]
         else:
-            reports = [main.report(not end.ending, (), end.was_killed)] if main else []
+            reports = [_report_of(main, not end.ending, (), end.was_killed)] if main else []
             reports += [*self.reports, *(child.report() for child in end.children)]
         return replace(merging.merge(reports) if reports else conclude(Report(), [_NO_PYTHON]), ending=end.ending)
+
+
+def _report_of(
+    process: ProcessJudge, has_finished: bool, children: Collection[ChildGrowth] = (), was_killed: bool = False
+) -> Report:
+    """The exit status of a worker or of an attached job is unknown, and a worker often ends without a word. So if the
+    kernel has just killed some process, it was this one only if its own memory explains that."""
+    if not was_killed and process.coverage.outside.last.is_by_kernel:
+        killed = process.report(False, children, was_killed=True)
+        if killed.out_of_memory and killed.out_of_memory.cause is not ErrorCause.OTHER_PROCESS:
+            return killed
+    return process.report(has_finished, children, was_killed)
 
 
 def replay(events: Iterable[tuple[int, Event]]) -> Report:

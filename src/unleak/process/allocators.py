@@ -2,12 +2,14 @@
 
 import ctypes
 import functools
+import mmap
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from unleak.heap.interpreter import libc_function
 from unleak.host_memory import MallocHeaps, SmallObjects
 from unleak.process import arenas, pages
+from unleak.thresholds.growth import LEAST_MAPPED_GAIN
 
 _MALLOC_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 _PROBE_BYTES, _PROBES = 100_000, 8  # below the size at which glibc maps a block, since freeing that would retune it
@@ -65,9 +67,18 @@ def heaps(maps: bytes) -> MallocHeaps | None:
     if meter() is not _glibc:
         return None
     info, spans = _mallinfo(), arenas.heaps(maps)
-    others = (span for span in pages.private_mappings(maps) if all(span.start != heap.start for heap in spans))
-    blocks = arenas.mapped_blocks(others, int(info.hblkhd))
+    is_worth_a_search = info.hblkhd >= LEAST_MAPPED_GAIN  # or filling them all could not pass for growth
+    blocks = arenas.mapped_blocks(_without(pages.private_mappings(maps), spans), int(info.hblkhd) * is_worth_a_search)
     return MallocHeaps(int(info.fordblks), spans, sum(map(pages.absent, spans)), blocks, sum(map(pages.absent, blocks)))
+
+
+def _without(mappings: list[range], heaps: list[range]) -> Iterator[range]:
+    for mapping in mappings:
+        start = mapping.start
+        for heap in (heap for heap in heaps if heap.start in mapping):
+            yield range(start, heap.start)
+            start = heap.stop + -heap.stop % mmap.PAGESIZE
+        yield range(start, mapping.stop)
 
 
 def small_objects() -> SmallObjects | None:

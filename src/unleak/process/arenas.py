@@ -59,11 +59,13 @@ def heaps(maps: bytes) -> list[range]:
 
 
 def mapped_blocks(mappings: Iterable[range], total: int) -> list[range]:
-    """The large blocks that malloc has mapped one by one, `total` bytes in all. Nothing lists them, but each starts
-    on a page with a zero, and its size in whole pages with a flag."""
+    """Of the large blocks that malloc has mapped one by one, `total` bytes in all: at least those with absent pages.
+
+    Nothing lists them, but each starts on a page with a zero, and then its size in whole pages with a flag.
+    """
     found: list[range] = []
     with AUTHORS.suppress(OSError), open("/proc/self/mem", "rb", buffering=0) as memory:
-        for run in itertools.chain.from_iterable(map(pages.present, mappings)):
+        for run in (run for mapping in mappings for run in pages.present(mapping) if run.stop < mapping.stop):
             at = max(run.start, found[-1].stop if found else 0)
             while at < run.stop and total > 0:
                 words = memoryview(os.pread(memory.fileno(), min(run.stop - at, _READ_BYTES), at)).cast("P")

@@ -48,8 +48,11 @@ def shared_mappings(maps: bytes) -> list[range]:
 
 
 def private_mappings(maps: bytes) -> list[range]:
-    """Those that can be written and have no file behind them."""
-    return [range(int(start, 16), int(end, 16)) for start, end in _PRIVATE.findall(maps)]
+    """Those that can be written and have no file behind them. Neighbours are joined, since `madvise` splits them."""
+    joined: list[range] = []
+    for start, end in ((int(start, 16), int(end, 16)) for start, end in _PRIVATE.findall(maps)):
+        joined.append(range(joined.pop().start if joined and joined[-1].stop == start else start, end))
+    return joined
 
 
 def absent(span: range) -> int:
