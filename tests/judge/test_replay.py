@@ -6,6 +6,7 @@ import pytest
 from judge import recordings
 
 from unleak.findings import Finding, Kind, Location, Severity
+from unleak.host_memory import ALLOCATED, RESIDENT
 from unleak.judge.events import Criteria, Diagnosed, Outcome, ProcessStarted, ProofsMade, SnapshotEnded
 from unleak.judge.growth import find_growth
 from unleak.judge.process import ProcessJudge
@@ -98,6 +99,23 @@ def test_in_threads_what_rises_at_the_snapshots_must_also_rise_between_them(is_l
 
     found = {growth.key for growth in find_growth([lifted(summary) for summary in RECORDED["kept number"]])}
     assert (NATIVE in found) is is_lasting
+
+
+@pytest.mark.parametrize("rate", [0, 20_000])
+@pytest.mark.parametrize("index", [-3, -2, -1])
+def test_old_objects_that_are_taken_for_new_do_not_change_native_growth(index, rate):
+    summaries = RECORDED["kept number"]
+
+    def changed(summary, moved):
+        rise = rate * summary.moment.loops[summary.moment.pacer].iterations - moved
+        unexplained = summary.unexplained | {row: summary.unexplained[row] + rise for row in (ALLOCATED, RESIDENT)}
+        key, root = next((key, site) for key, site in summary.sites.items() if site.label == "ELSEWHERE")
+        sites = summary.sites | {key: root._replace(total=root.total + moved)}
+        return replace(summary, unexplained=unexplained, sites=sites)
+
+    found = find_growth([changed(s, 0) for s in summaries[:index]] + [changed(s, 200_000) for s in summaries[index:]])
+    rates = [growth.trend.rate for growth in found if growth.key == NATIVE]
+    assert rates == ([pytest.approx(rate, rel=0.05)] if rate else [])
 
 
 def test_four_passes_of_an_outer_loop_give_its_rate():

@@ -6,7 +6,7 @@ judged, the report loses what other loops showed, since those only prepared for 
 
 from dataclasses import replace
 
-from unleak.findings import ErrorCause, Loop, Report, Severity, Verdict
+from unleak.findings import ErrorCause, Loop, Report, Severity, Verdict, WatchedLoop
 from unleak.host_memory import CHARGED
 from unleak.judge.assessment import Assessment
 from unleak.judge.coverage import Coverage
@@ -17,9 +17,10 @@ from unleak.judge.reruns import doubt_about_reruns
 from unleak.judge.stepless import judge_against_time
 from unleak.judge.total import doubt_about_total
 from unleak.protocol import LoopState
+from unleak.series import Point, estimate
 from unleak.sizes import size
 from unleak.thresholds.growth import LEAST_ALLOCATED_GAIN
-from unleak.thresholds.judging import LEAST_DATA_RATE
+from unleak.thresholds.judging import LARGE_BOUND, LEAST_DATA_RATE
 from unleak.thresholds.pacing import FEWEST_STEPS
 from unleak.thresholds.series import ENOUGH_RISES
 
@@ -79,9 +80,7 @@ def about_unwatched_time(report: Report, coverage: Coverage, assessment: Assessm
         return report, "Nothing had grown steadily, but the process was killed."
     if coverage.has_stopped_watching:
         return report, "Nothing had grown when unleak stopped watching, but the rest of the run was not seen."
-    # unleak's own notes add up to some kilobytes for each of a few long steps.
-    least_rates = ((loop, max(LEAST_DATA_RATE, LEAST_ALLOCATED_GAIN / loop.loop.steps)) for loop in report.watched)
-    has_grown = any(loop.fastest_rate >= least_rate for loop, least_rate in least_rates)
+    has_grown = any(_has_grown(loop, report) for loop in report.watched)
     if has_grown and coverage.has_dropped_latest:
         return report, f"Memory grew, and the last snapshots were dropped to save memory or time. {_RUN_LONGER}"
     if has_grown and status.lacks_snapshots:
@@ -89,6 +88,17 @@ def about_unwatched_time(report: Report, coverage: Coverage, assessment: Assessm
     if status.has_long_step:
         return Report(limits=report.limits), "A thread was busy, but finished too few steps to compare."
     return report, doubt_about_total(report, status, main)
+
+
+def _has_grown(loop: WatchedLoop, report: Report) -> bool:
+    """In a way that one more snapshot could have made a finding. A few more free blocks would not be one."""
+    # unleak's own notes add up to some kilobytes for each of a few long steps.
+    least_rate = max(LEAST_DATA_RATE, LEAST_ALLOCATED_GAIN / loop.loop.steps)
+    is_near_snapshot = any(
+        total - account.charged < LARGE_BOUND for _, total in loop.charged[-1:] for account in report.accounts[-1:]
+    )
+    is_settling = is_near_snapshot and estimate([Point(*reading) for reading in loop.history]).rate < least_rate
+    return any(memory.bytes_per_step >= least_rate for memory in (loop.devices if is_settling else loop.memories))
 
 
 def _too_few_steps(subject: str, loop: Loop) -> str:

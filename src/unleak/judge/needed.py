@@ -60,7 +60,10 @@ def _fragments(finding: Finding, growth: Growth, nest: NestRecord, held: int) ->
         return finding
     if growth.trend.answer is not Answer.GROWS:
         return None
-    return finding if held >= thresholds.LARGE_BOUND else _note(finding, held)
+    # A ring goes on making holes for several turns after it has filled, until they are about as large as itself.
+    filled = nest.summaries[-1].walked_bytes - nest.summaries[0].walked_bytes
+    is_settling = MOST * held < filled and not nest.has_run_out
+    return finding if held >= thresholds.LARGE_BOUND and not is_settling else _note(finding, held)
 
 
 def _obeys_bound(growth: Growth, draft: Draft, nest: NestRecord) -> bool:

@@ -62,9 +62,12 @@ class NestRecord:
         return next((holder for holder in holes.beside if holder.key == self.drafts[holes.key].pinned_by), None)
 
     def gained_since(self, growth: Growth) -> int:
-        """What its sites have gained by the latest snapshot, which another loop may have taken."""
-        now = sum(field_of(self.summaries[-1], key) for key in growth.members)
-        return now - next((sum(field_of(s, key) for key in growth.members) for s in self.summaries), 0)
+        """What its sites have gained by the latest snapshot, which another loop may have taken. Without any jump
+        that its own loop has seen, such as that from a walk which skipped their items to one which did not."""
+        step = growth.history[-1][0]
+        later = (s for s in self.summaries if (state := s.moment.loops.get(growth.loop)) and state.iterations >= step)
+        now, then = self.summaries[-1], next(later, self.summaries[-1])
+        return int(growth.trend.steady_gain) + sum(field_of(now, key) - field_of(then, key) for key in growth.members)
 
     def accounts(self, key: int) -> tuple[HostAccount, ...]:
         """At the first snapshot and at the last of one of its loops."""

@@ -4,7 +4,7 @@ import itertools
 import operator
 import statistics
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from unleak.device_memory import Measure, Portion, row, split_row
@@ -58,15 +58,34 @@ def metered(history: LoopHistory, meter: str) -> list[Point]:
         summaries.pop()  # it was taken after the loop, when the last step's variables may be gone
     points = history.points(summaries, lambda summary: summary.unexplained[meter])
     device, part = split_row(meter)
+    if meter in _LEAST_ON_HOST and len(points) > ENOUGH_RISES:
+        # After a collection a walk may take old objects for new orphans. Their bytes stay in this row meanwhile.
+        moves = _moves(_surpluses(history.points(summaries, _orphan_bytes)), map(operator.neg, _surpluses(points)))
+        mistaken = itertools.accumulate(moves, lambda total, move: max(total + move, 0), initial=0.0)
+        return [point._replace(value=point.value + nbytes) for point, nbytes in zip(points, mistaken, strict=True)]
     if part != Portion.OUTSIDE or not points:
         return points
     # Arrays from a pool of their own are outside the allocators, and make the bytes in use fall as this row rises.
     in_use = [s.unexplained[RESIDENT if device == HOST else row(device, Portion.IN_USE)] for s in summaries]
-    falls = list(map(operator.sub, itertools.accumulate(in_use, max), in_use))
-    moves = zip(itertools.pairwise(points), itertools.pairwise(falls), strict=True)
-    moved = (statistics.median((0, b.value - a.value, after - before)) for (a, b), (before, after) in moves)
-    shifts = itertools.accumulate(moved, initial=0.0)
+    falls = map(operator.sub, itertools.accumulate(in_use, max), in_use)
+    shifts = itertools.accumulate(_moves(_changes(point.value for point in points), _changes(falls)), initial=0.0)
     return [point._replace(value=point.value - shift) for point, shift in zip(points, shifts, strict=True)]
+
+
+def _moves(gains: Iterable[float], losses: Iterable[float]) -> list[float]:
+    """For each interval: as much of one row's gain as another row has lost. Negative if it went the other way."""
+    return [statistics.median((0, gain, loss)) for gain, loss in zip(gains, losses, strict=True)]
+
+
+def _changes(values: Iterable[float]) -> list[float]:
+    return [after - before for before, after in itertools.pairwise(values)]
+
+
+def _surpluses(points: list[Point]) -> list[float]:
+    """What each interval has gained beyond the usual pace."""
+    intervals = [(b.value - a.value, b.step - a.step) for a, b in itertools.pairwise(points)]
+    pace = statistics.median(gain / steps for gain, steps in intervals)
+    return [gain - pace * steps for gain, steps in intervals]
 
 
 def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
