@@ -243,6 +243,9 @@ def _growth(
         if dense.answer is Answer.GROWS and trend.low <= dense.rate <= trend.high:
             counting = counting and counting.scaled(dense.rate / trend.rate)
             trend = trend._replace(rate=dense.rate)
+    within = [b.value > a.value for a, b in itertools.pairwise(points) if history.is_within_pass(a.step, b.step)]
+    if history.state.parent and within and not any(within):
+        trend = trend._replace(share=0.0)  # it grows only between passes, however many of the intervals span one
     first, last = summaries[trend.start], max(summaries, key=size)
     then, now = (history.subtree(summary, set(members)) for summary in (first, last))
     outer = history.state.parent or history.loop

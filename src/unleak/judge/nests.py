@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from unleak.device_memory import Measure, split_row
 from unleak.findings import DeviceLevels, Finding, HostAccount, Loop, Severity, WatchedLoop
 from unleak.heap.shape import HOST
-from unleak.host_memory import CHARGED, FRAGMENTS
+from unleak.host_memory import CHARGED, FRAGMENTS, RESIDENT
 from unleak.judge.history import all_histories
 from unleak.judge.history import field as field_of
 from unleak.judge.undecided import Undecided
@@ -62,12 +62,13 @@ class NestRecord:
         return next((holder for holder in holes.beside if holder.key == self.drafts[holes.key].pinned_by), None)
 
     def gained_since(self, growth: Growth) -> int:
-        """What its sites have gained by the latest snapshot, which another loop may have taken. Without any jump
-        that its own loop has seen, such as that from a walk which skipped their items to one which did not."""
-        step = growth.history[-1][0]
-        later = (s for s in self.summaries if (state := s.moment.loops.get(growth.loop)) and state.iterations >= step)
-        now, then = self.summaries[-1], next(later, self.summaries[-1])
-        return int(growth.trend.steady_gain) + sum(field_of(now, key) - field_of(then, key) for key in growth.members)
+        """What its sites have gained by the latest snapshot, which another loop may have taken.
+
+        Items that the first walk skipped and the latest did not have only moved out of the unknown row.
+        """
+        first, last = self.summaries[0], self.summaries[-1]
+        moved = max(first.unexplained.get(RESIDENT, 0) - last.unexplained.get(RESIDENT, 0), 0)
+        return sum(field_of(last, key) - field_of(first, key) for key in growth.members) - moved
 
     def accounts(self, key: int) -> tuple[HostAccount, ...]:
         """At the first snapshot and at the last of one of its loops."""
