@@ -125,6 +125,7 @@ PAIRS = {
 @pytest.mark.parametrize("name", PAIRS)
 def test_growth_for_nothing_is_found(workspace, name):
     source, verdict, _ = PAIRS[name]
+    workspace.environment["MALLOC_MMAP_THRESHOLD_"] = "131072"  # in some runs, kept predictions also fragment the heap
     outcome = workspace.diagnose(variant(source, is_healthy=False))
     assert outcome.verdict == verdict, outcome.stderr
 

@@ -24,6 +24,7 @@ from unleak.thresholds import pacing
 
 _FOLDER = "/dev/shm/"
 _DESCRIPTORS = "/proc/self/fd"
+_PRETEND_GPU = "/memfd:cuda-stand-in"  # it has the device's bytes, which are in the device's account
 _BLOCK_BYTES = 512
 _CREDIT = 0.25  # seconds
 _FEW_PATHS = 16
@@ -90,7 +91,8 @@ class Segments:
             for link in (f"{_DESCRIPTORS}/{number}" for number in os.listdir(_DESCRIPTORS)):
                 with AUTHORS.suppress(OSError):
                     path = os.readlink(link)
-                    if path.startswith((_FOLDER, "/memfd:")) and os.lstat(link).st_mode & stat.S_IWUSR:
+                    is_segment = path.startswith((_FOLDER, "/memfd:")) and not path.startswith(_PRETEND_GPU)
+                    if is_segment and os.lstat(link).st_mode & stat.S_IWUSR:
                         self._paths.update([path] if os.path.isfile(path) else ())
                         yield os.stat(link)
 

@@ -30,7 +30,7 @@ static size_t rounded(size_t size, size_t unit) { return (size + unit - 1) / uni
 
 static void make_arenas(void) {
     arenas = mmap(NULL, all_arenas() + GRANULE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    contents = memfd_create("cuda-stand-in", MFD_CLOEXEC);
+    contents = memfd_create("cuda-stand-in", MFD_CLOEXEC); /* process/segments.py leaves it out by this name */
     if (arenas == MAP_FAILED || ftruncate(contents, all_arenas())) abort();
     arenas = (char *)rounded((size_t)arenas, GRANULE);
 }
