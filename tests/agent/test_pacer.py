@@ -200,3 +200,10 @@ def test_the_readings_that_are_kept_stay_few_and_have_the_peak_and_both_ends():
         levels.add(step, 10**9 if step == 4_321 else step)
     history = levels.history()
     assert 48 <= len(history) < 100 and {(1, 1), (4_321, 10**9), (9_999, 9_999)} <= set(history)
+
+
+def test_a_loop_that_turns_out_to_be_light_keeps_its_first_gaps():
+    replay = Replay(period=200e-6, records=False, level=lambda step: 33_000 * min(step, 25))
+    loop = replay.loop()
+    replay.run(loop, 11).period = 20e-6
+    assert replay.run(loop, 400, enters=False).snapshots == [*SCHEDULE[:8], 335]

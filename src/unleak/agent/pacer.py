@@ -184,7 +184,9 @@ class Pacer:
         dense = step + (1 if schedule.is_outer or loop.timing.shortest_period >= pacing.SLOW_SECONDS else schedule.gap)
         if schedule.burst and (loop.snapshots or step < pacing.BURST_STEPS):
             return dense
-        if loop.snapshots and is_light(loop):
+        # A loop can turn out to be light only after its burst. Backing off then would leave its last rise undecided.
+        is_midway = step > pacing.BURST_STEPS and step in pacing.LATER_STEPS[:-1]
+        if loop.snapshots and is_light(loop) and not is_midway:
             return step * pacing.LIGHT_BACKOFF
         if self._is_waiting(loop):
             return dense if schedule.trial_readings > 0 else step + max(schedule.gap, int(step * pacing.WAITING_SHARE))

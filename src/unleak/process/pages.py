@@ -1,6 +1,7 @@
 """Asks the kernel which of the process's memory is mapped, and which is resident."""
 
 import ctypes
+import functools
 import mmap
 import os
 import re
@@ -21,6 +22,8 @@ _SHARED = re.compile(
 _PRIVATE = re.compile(rb"^(\w+)-(\w+) rw.p \S+ \S+ 0\b", re.MULTILINE)
 _MOST_PAGES = os.sysconf("SC_PHYS_PAGES")
 _mincore = libc_function("mincore", ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_char_p)
+_sysinfo = libc_function("sysinfo", ctypes.c_int, ctypes.c_void_p)
+_SystemInfo, _SHAREDRAM = ctypes.c_ulong * 16, 6  # `struct sysinfo`, and the index of that field
 
 
 def resident_memory() -> tuple[int, int]:
@@ -34,9 +37,20 @@ def resident_memory() -> tuple[int, int]:
 def counted() -> PageCounts:
     """Without the segments, which the kernel counts for no process."""
     resident, mapped = resident_memory()
-    found = _SHMEM.findall(read_counters("/proc/self/status")) if sys.platform == "linux" else []
-    shared = sum(1024 * int(kilobytes) for kilobytes in found)
+    shared = _resident_shared((mapped, shared_in_the_system())) if sys.platform == "linux" else 0
     return PageCounts(resident - mapped, shared, max(mapped - shared, 0))
+
+
+def shared_in_the_system() -> int:
+    """`Shmem` of /proc/meminfo, in a tenth of the time that reading that file takes. Linux only."""
+    _sysinfo(info := _SystemInfo())
+    return int(info[_SHAREDRAM])
+
+
+@functools.lru_cache(maxsize=1)
+def _resident_shared(_totals: tuple[int, int]) -> int:
+    """This file is slow to read at every step. Its figure changes only together with one of the totals."""
+    return sum(1024 * int(kilobytes) for kilobytes in _SHMEM.findall(read_counters("/proc/self/status")))
 
 
 def read_maps() -> bytes:

@@ -19,7 +19,6 @@ from typing import Any
 
 from unleak.frameworks import AUTHORS
 from unleak.process import pages
-from unleak.process.with_gil import read_counters
 from unleak.thresholds import pacing
 
 _FOLDER = "/dev/shm/"
@@ -30,7 +29,6 @@ _CREDIT = 0.25  # seconds
 _FEW_PATHS = 16
 _MOST_FILES = 20_000  # under one prefix, which may be that of a whole data set
 _MAPPED = re.compile(rb" (\d+) +(?:/dev/shm/|/memfd:)")
-_IN_THE_SYSTEM = re.compile(rb"Shmem:\s*(\d+)")
 
 
 class Segments:
@@ -40,7 +38,7 @@ class Segments:
         self._prefixes: set[str] = set()
         self._started, self._spent = time.time(), 0.0
         self._recount_at = 0  # paths
-        self._in_the_system: list[bytes] = []
+        self._in_the_system: int | None = None
 
     def note_constants(self, constants: Iterable[object]) -> None:
         """Of one of the program's functions."""
@@ -65,7 +63,7 @@ class Segments:
         """Nothing is counted while the system's own total stays the same, or while counting has cost too much."""
         is_affordable = self._spent < _CREDIT + pacing.ALLOWANCE * (time.time() - self._started)
         if sys.platform == "linux" and is_affordable:
-            before, self._in_the_system = self._in_the_system, _IN_THE_SYSTEM.findall(read_counters("/proc/meminfo"))
+            before, self._in_the_system = self._in_the_system, pages.shared_in_the_system()
             if before != self._in_the_system:
                 started = time.thread_time()
                 self.recount()

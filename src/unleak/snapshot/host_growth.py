@@ -15,7 +15,7 @@ _MALLOPT = Edit(Action.BEFORE, f"ctypes.CDLL(None).mallopt(-3, {LEAST_MAPPED})  
 _HOLES = "malloc can neither reuse the free pieces between them nor give those back, so resident memory keeps rising."
 
 UNPINNED = Advice(
-    f"Free memory piles up in malloc's heap, between long-lived blocks that no Python variable holds. {_HOLES}",
+    f"Free memory piles up in malloc's heap, between long-lived blocks whose holder was not found. {_HOLES}",
     "If the shapes of your inputs keep changing, pad them to a few fixed shapes, since libraries keep a small record "
     f"for each. {_SETTING}",
 )
