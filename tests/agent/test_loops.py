@@ -131,6 +131,8 @@ def test_finds_the_loop(workspace, name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_is_clean(workspace, name):
+    if name.startswith("a buffer that fills"):  # with some builds of PyTorch, so many turns fragment the heap to 1 GB
+        workspace.environment["MALLOC_MMAP_THRESHOLD_"] = "131072"
     outcome = workspace.diagnose(STEP + HEALTHY[name])
     assert outcome.verdict == "clean", outcome.stderr
 

@@ -48,6 +48,12 @@ def test_the_setting_that_is_advised_works(workspace):
     assert outcome.verdict == "clean" and rise(outcome) < LEAST / 2, outcome.stderr
 
 
+def test_the_holes_of_a_ring_that_has_just_filled_are_no_leak(workspace):
+    source = "kept = []\nfor step in range(3_000):\n    kept.append(model(batch()).mean())\n    del kept[:-1500]"
+    outcome = workspace.diagnose(source)
+    assert outcome.verdict == "clean", outcome.stderr
+
+
 @pytest.mark.cold
 def test_fix_keeps_numbers(workspace):
     name = workspace.write(variant(PROGRAM, is_healthy=False))

@@ -11,7 +11,6 @@ from unleak.series import Answer
 from unleak.sizes import size
 from unleak.thresholds import judging as thresholds
 from unleak.thresholds.growth import LARGE_GAIN, MOST
-from unleak.thresholds.series import OUTLIER_FACTOR
 
 _SMALLER_GRAPHS = "Nothing leaks. To lower the peak, run backward on shorter spans, or use checkpointing."
 
@@ -59,9 +58,9 @@ def _fragments(finding: Finding, growth: Growth, nest: NestRecord, held: int) ->
         return finding if is_large else _note(finding, held)
     if nest.pinning(growth):
         return finding
-    # A ring goes on making holes for several turns after it has filled, until they are up to a few times its size.
+    # A ring goes on making holes for several turns after it has filled, until they are about as large as itself.
     filled = nest.summaries[-1].walked_bytes - nest.summaries[0].walked_bytes
-    if held < OUTLIER_FACTOR * filled and not nest.has_run_out:
+    if MOST * held < filled and not nest.has_run_out:
         return _note(finding, held)
     if growth.trend.answer is not Answer.GROWS:
         return None
