@@ -48,8 +48,8 @@ def test_the_setting_that_is_advised_works(workspace):
     assert outcome.verdict == "clean" and rise(outcome) < LEAST / 2, outcome.stderr
 
 
-def test_the_holes_of_a_ring_that_has_just_filled_are_no_leak(workspace):
-    source = "kept = []\nfor step in range(3_000):\n    kept.append(model(batch()).mean())\n    del kept[:-1500]"
+def test_the_holes_of_a_ring_that_has_filled_are_no_leak(workspace):
+    source = "kept = []\nfor step in range(9_000):\n    kept.append(model(batch()).mean())\n    del kept[:-1500]"
     outcome = workspace.diagnose(source)
     assert outcome.verdict == "clean", outcome.stderr
 
