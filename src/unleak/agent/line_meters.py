@@ -1,6 +1,7 @@
 """Which meters are read after each of the user's lines: malloc's, and that of any other row once it has risen."""
 
 import functools
+import time
 from collections.abc import Mapping
 
 from unleak.agent.account import Credit
@@ -49,8 +50,8 @@ class LineMeters:
         return risen + _risen_rows(levels.apart)
 
     def _new_gains(self, device: str, part: str) -> LineGains:
-        if part == Portion.SEGMENTS:
-            return LineGains(self._meters.segments.recount, Credit.COUNTING)
+        if part == Portion.SEGMENTS:  # so slow that on a busy machine, waiting for a core would use up the credit
+            return LineGains(self._meters.segments.recount, Credit.COUNTING, time.thread_time)
         if device == HOST:
             return LineGains(self._meters.outside, Credit.METERING_LINES)
         # Asking the driver takes hundreds of times as long, and the credit must last for whole steps.

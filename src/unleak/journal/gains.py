@@ -17,10 +17,10 @@ _AGE_PENALTY = 0.02  # for each rise that has come since, beside the logarithm o
 class LineGains:
     """By how much each of the latest lines has changed the bytes in use. One thread at a time reads the meter."""
 
-    def __init__(self, meter: Callable[[], int], credit: float) -> None:
-        """Reading `meter` may cost `credit` seconds, and then a share of the run."""
+    def __init__(self, meter: Callable[[], int], credit: float, clock: Callable[[], float] = time.perf_counter) -> None:
+        """Reading `meter` may cost `credit` seconds by `clock`, and then a share of the run."""
         self.reader = 0  # the thread, or 0 while the meter is not read
-        self._meter, self._first_credit = meter, credit
+        self._meter, self._first_credit, self._clock = meter, credit, clock
         self._started, self._spent = time.perf_counter(), 0.0
         self._level: int | None = None
         self._nest = self._count = 0
@@ -39,14 +39,14 @@ class LineGains:
 
     def read(self, line: Line | None) -> None:
         """Note how much `line`, which has run since the last call, has changed the allocated memory."""
-        started = time.perf_counter()
+        started = self._clock()
         before, level = self._level, self._meter()
         if before is not None and abs(level - before) >= _LEAST_CHANGE:
             index = self._count % _CHANGES
             self._changes[index], self._lines[index] = level - before, line_id(line)
             self._count += 1
         self._level = level
-        self._spent += time.perf_counter() - started
+        self._spent += self._clock() - started
         if self._credit() <= 0:
             self.reader = 0
 
