@@ -50,13 +50,15 @@ class LineMeters:
         return risen + _risen_rows(levels.apart)
 
     def _new_gains(self, device: str, part: str) -> LineGains:
-        if part == Portion.SEGMENTS:  # so slow that on a busy machine, waiting for a core would use up the credit
+        """Most are priced in CPU time, since on a busy machine waiting for a core would use up the credit."""
+        if part == Portion.SEGMENTS:
             return LineGains(self._meters.segments.recount, Credit.COUNTING, time.thread_time)
         if device == HOST:
-            return LineGains(self._meters.outside, Credit.METERING_LINES)
-        # Asking the driver takes hundreds of times as long, and the credit must last for whole steps.
-        credit = Credit.COUNTING if part == Portion.OUTSIDE else Credit.METERING_LINES
-        return LineGains(functools.partial(self._reading, device, part), credit)
+            return LineGains(self._meters.outside, Credit.METERING_LINES, time.thread_time)
+        reading = functools.partial(self._reading, device, part)
+        if part == Portion.OUTSIDE:  # asking the driver may block, and the credit must last for whole steps
+            return LineGains(reading, Credit.COUNTING)
+        return LineGains(reading, Credit.METERING_LINES, time.thread_time)
 
     def _reading(self, device: str, part: str) -> int:
         uses = self._devices.read_with_driver() if part == Portion.OUTSIDE else self._devices.read()
