@@ -241,6 +241,7 @@ class Totals(NamedTuple):
     buffers: dict[str, int]
     witnesses: tuple[Witness, ...] = ()  # a sample of its nodes or tapes
     is_library_call: bool = False  # it is a root, and has the variables of a library's function
+    is_feed: bool = False  # it is a queue or an iterator object, and there are other threads that may fill it
 
     @property
     def on_host(self) -> int:

@@ -1,5 +1,8 @@
 """`clean` means that the memory which the system charges is flat. Each program has a healthy twin."""
 
+import os
+import tempfile
+
 import pytest
 from conftest import TORCH
 from support.cases import variant
@@ -65,6 +68,12 @@ ROWS = {
         "  ## pathlib.Path(folder, 'last').write_bytes(bytes(10**6))",
         ("shared-segments", 1_000_000, "write_bytes"),
     ),
+    "mapped files in /dev/shm that are renamed": (
+        "import numpy, tempfile\nwith tempfile.TemporaryDirectory(dir='/dev/shm') as folder:\n"
+        "    for step in range(40):\n        numpy.memmap(f'{folder}/part', mode='w+', shape=10**6)[:] = 1; work()\n"
+        "        os.replace(f'{folder}/part', f'{folder}/{step}')  ## os.replace(f'{folder}/part', f'{folder}/last')",
+        ("shared-segments", 1_000_000, "memmap"),
+    ),
     "System V segments": (
         "import atexit\nmade = []\natexit.register(lambda: [libc.shmctl(number, 0, None) for number in made])\n"
         "for step in range(40):\n    made.append(libc.shmget(0, 1_000_000, 0o600))\n"
@@ -109,6 +118,41 @@ def test_each_row_that_grows_is_a_finding(workspace, name):
 def test_its_twin_is_clean(workspace, name):
     outcome = workspace.diagnose(variant(ROWS[name][0], is_healthy=True), prelude=LIBC)
     assert outcome.verdict == "clean", outcome.stderr
+
+
+@pytest.fixture
+def shm_folder():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield folder
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("{step}", "leak"), ("last", "clean")])
+def test_files_that_compiled_code_writes_are_the_programs(workspace, shm_folder, name, verdict):
+    source = f"for step in range(40):\n    work(); torch.save(torch.ones(250_000), f'{shm_folder}/{name}')"
+    outcome = workspace.diagnose(source, prelude=LIBC + "import torch\n")
+    assert outcome.verdict == verdict, outcome.stderr
+    assert verdict == "clean" or outcome.finding["bytes_per_step"] == pytest.approx(1e6, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "own_work",
+    ["os.listdir(folder)", "open(folder + '/own', 'wb').write(bytes(10**7))", "open('log', 'a').write('loss')"],
+    ids=["reads", "writes there too", "writes elsewhere"],
+)
+def test_files_that_another_job_writes_in_its_folder_are_not(workspace, shm_folder, own_work):
+    """The other job adds a file in each of the program's steps."""
+    filling = "while read step; do head -c 1000000 /dev/zero > $0/$step; echo; done"
+    source = f"""
+        import subprocess
+        folder = '{shm_folder}'
+        other = subprocess.Popen(["sh", "-c", {filling!r}, folder], stdin=-1, stdout=-1, bufsize=0)
+        for step in range(40):
+            {own_work}
+            other.stdin.write(b"%d\\n" % step); other.stdout.readline()
+    """
+    outcome = workspace.diagnose(source, prelude=LIBC)
+    assert outcome.verdict == "clean", outcome.stderr
+    assert len(os.listdir(shm_folder)) >= 40
 
 
 def test_no_row_hides_another_and_the_account_agrees_with_the_kernel(workspace):

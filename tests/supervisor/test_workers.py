@@ -202,6 +202,31 @@ def test_a_few_plain_answers_in_a_librarys_thread_may_be_in_flight(workspace, cu
     assert outcome.verdict == verdict, outcome.stderr
 
 
+FEEDS = {
+    "a queue": "import queue\nwaiting = queue.Queue()\nadd, steps = waiting.put, range(30)\n",
+    "an iterator": "class Loader:\n    def __init__(self):\n        self.ready, self.steps = [], iter(range(30))\n"
+    "    def __iter__(self):\n        return self\n    def __next__(self):\n        return next(self.steps)\n"
+    "steps = Loader()\nadd = steps.ready.append\n",
+}
+
+
+@pytest.mark.parametrize("feed", FEEDS)
+@pytest.mark.parametrize(
+    ("has_thread", "when", "verdict"),
+    [
+        (True, "step in (16, 28, 29)", "clean"),
+        (True, "step % 4 == 0", "clean"),
+        (True, "True", "growth"),
+        (False, "step % 4 == 0", "growth"),
+    ],
+)
+def test_a_few_batches_that_a_loader_has_read_ahead_are_in_flight(workspace, feed, has_thread, when, verdict):
+    thread = "threading.Thread(target=threading.Event().wait, daemon=True).start()\n" * has_thread
+    source = f"for step in steps:\n    time.sleep(0.01)\n    if {when}:\n        add(bytearray(1_000_000))"
+    outcome = workspace.diagnose(source, prelude="import threading, time\n" + thread + FEEDS[feed])
+    assert outcome.verdict == verdict, outcome.stderr
+
+
 def test_tasks_that_wait_behind_a_slow_one_are_no_hooks(workspace):
     source = """
         import joblib, os, time

@@ -67,7 +67,7 @@ class LoopAgent(Agent):
         with frameworks.AUTHORS.suppress(Exception):  # without these, the report only says less
             if layout := remote_stack.own_layout():
                 self.connection.send(layout)
-            self.meters.segments.follow_shm_open()
+            self.meters.segments.follow_from_start()
         atexit.register(lambda: self.finish(vars(sys).get("last_value")))
         self.start(top)
 

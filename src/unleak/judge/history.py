@@ -106,6 +106,15 @@ def lineage(loops: dict[int, LoopState], loop: int | None) -> Iterator[int]:
         loop = loops[loop].parent
 
 
+def is_in_feed(summaries: list[Summary], key: int) -> bool:
+    """Whether the site is a queue or an iterator, or inside one. How far those have read ahead depends on timing."""
+    sites = next((summary.sites for summary in reversed(summaries) if key in summary.sites), {})
+    site = sites.get(key)
+    while site and not site.is_feed:
+        site = None if site.parent is None else sites[site.parent]
+    return site is not None
+
+
 def field(summary: Summary, key: int, name: str = "total") -> int:
     return int(getattr(summary.sites[key], name)) if key in summary.sites else 0
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from unleak.findings import Finding, Kind, Severity
 from unleak.heap.shape import HOST
+from unleak.judge.history import is_in_feed
 from unleak.judge.nests import NestRecord
 from unleak.kinds import Trait
 from unleak.protocol import Draft, Growth, LoopState
@@ -24,8 +25,7 @@ def weigh(finding: Finding, growth: Growth, nest: NestRecord, steps_left: float,
     if held <= thresholds.USED_FACTOR * nest.used.get(growth.key, 0):
         explanation = f"builds up {size(held)} that a later backward uses."
         return _note(replace(finding, explanation=explanation, fix=_SMALLER_GRAPHS), held)
-    is_pools_data = nest.moment.in_worker_thread and draft.is_library_call and finding.kind is Kind.STORED_DATA
-    if (nest.moment.is_concurrent or is_pools_data) and not draft.is_global and _could_be_in_flight(growth):
+    if _could_be_in_flight(growth) and _holds_steps_under_way(finding, growth.key, nest):
         return None
     if growth.is_temporary:
         finding = _with(finding, f"It reaches {size(held)} before it is freed, after the loop.")
@@ -72,6 +72,13 @@ def _obeys_bound(growth: Growth, draft: Draft, nest: NestRecord) -> bool:
     sites = (summary.sites[growth.key] for summary in reversed(nest.summaries) if growth.key in summary.sites)
     site = next(sites, None)
     return not site or site.length / max(site.objects, 1) <= (draft.room or 0) + growth.items_per_step + 1
+
+
+def _holds_steps_under_way(finding: Finding, key: int, nest: NestRecord) -> bool:
+    draft, moment, is_data = nest.drafts[key], nest.moment, finding.kind is Kind.STORED_DATA
+    is_pools_data = moment.in_worker_thread and draft.is_library_call and is_data
+    is_read_ahead = is_data and is_in_feed(nest.summaries, key)
+    return is_read_ahead or ((moment.is_concurrent or is_pools_data) and not draft.is_global)
 
 
 def _could_be_in_flight(growth: Growth) -> bool:

@@ -9,7 +9,7 @@ from unleak.heap.roots import Anchor
 from unleak.heap.shape import Role
 from unleak.host_memory import ALLOCATED, FRAGMENTS
 from unleak.judge.growth import is_made_anew, is_sawtooth
-from unleak.judge.history import LoopHistory, all_histories, field, for_outer_step, growing
+from unleak.judge.history import LoopHistory, all_histories, field, for_outer_step, growing, is_in_feed
 from unleak.judge.unexplained import key_of, least_unexplained, metered
 from unleak.protocol import Summary
 from unleak.series import Answer, Point, Trend, estimate
@@ -51,6 +51,8 @@ def _in_sites(history: LoopHistory, decided: set[int], least_data_rate: float) -
         has_graphs = any(below.witnesses for below in history.subtree(history.summaries[-1], {key}).values())
         may_be_in_flight = not (has_graphs or site.buffers) or counting.gain < MOST_IN_FLIGHT
         if may_be_in_flight and _is_librarys_step_state(history, ancestors[-1]):
+            continue
+        if not has_graphs and counting.gain < MOST_IN_FLIGHT and is_in_feed(history.summaries, key):
             continue
         sizes = history.points(history.comparable(key), lambda summary: field(summary, key))  # noqa: B023
         trend = _undecided(sizes, thresholds.LEAST_RATE if has_graphs else least_data_rate)

@@ -1,33 +1,22 @@
-"""Shared memory that this process has made and no longer maps. The kernel charges it to the job, but to no process.
+"""Shared memory that this process has made and no longer maps. The kernel charges it to the job, but to no process."""
 
-Other programs use /dev/shm too, so a file there counts only on evidence that it is this one's: Python created it with
-`shm_open`, the process has it open for writing, or its path starts with a text in the program's code.
-"""
-
-import functools
-import glob
-import importlib
-import inspect
-import itertools
 import os
 import re
 import stat
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from unleak.frameworks import AUTHORS
-from unleak.process import pages
+from unleak.process import pages, segment_paths
+from unleak.process.segment_paths import FOLDER
 from unleak.thresholds import pacing
 
-_FOLDER = "/dev/shm/"
 _DESCRIPTORS = "/proc/self/fd"
 _PRETEND_GPU = "/memfd:cuda-stand-in"  # it has the device's bytes, which are in the device's account
 _BLOCK_BYTES = 512
 _CREDIT = 0.25  # seconds
 _FEW_PATHS = 16
-_MOST_FILES = 20_000  # under one prefix, which may be that of a whole data set
 _MAPPED = re.compile(rb" (\d+) +(?:/dev/shm/|/memfd:)")
 
 
@@ -35,29 +24,25 @@ class Segments:
     def __init__(self) -> None:
         self.latest = 0  # bytes, at the latest count
         self._paths: set[str] = set()
-        self._prefixes: set[str] = set()
+        self._prefixes = segment_paths.Prefixes()
+        self._may_follow_open = False
         self._started, self._spent = time.time(), 0.0
         self._recount_at = 0  # paths
         self._in_the_system: int | None = None
 
+    def follow_from_start(self) -> None:
+        """Not for a process that unleak attaches to, which must be left as it was."""
+        segment_paths.follow_shm_open(self._note_created)
+        self._may_follow_open = True
+        self.note_constants(argument.rpartition("=")[2] for argument in sys.orig_argv)
+
     def note_constants(self, constants: Iterable[object]) -> None:
-        """Of one of the program's functions."""
-        self._prefixes.update(text for text in constants if type(text) is str and f"{text}/".startswith(_FOLDER))
-
-    def follow_shm_open(self) -> None:
-        """Wrap the function by which `multiprocessing.shared_memory` makes its segments."""
-        module: Any = importlib.import_module("_posixshmem")
-        shm_open = inspect.unwrap(module.shm_open)  # a forked worker has its parent's wrapper
-
-        @functools.wraps(shm_open)
-        def noting(path: str, flags: int, *arguments: Any, **options: Any) -> Any:
-            descriptor = shm_open(path, flags, *arguments, **options)
-            if flags & os.O_CREAT:
-                with AUTHORS.suppress(Exception):
-                    self._note_created(path)
-            return descriptor
-
-        module.shm_open = noting
+        """Of one of the program's functions. Only a program that mentions /dev/shm pays for following its files."""
+        if prefixes := [text for text in constants if segment_paths.is_in_folder(text)]:
+            self._prefixes.add(prefixes)
+            if self._may_follow_open:
+                self._may_follow_open = False
+                segment_paths.follow_open(self._note_opened)
 
     def count(self) -> int:
         """Nothing is counted while the system's own total stays the same, or while counting has cost too much."""
@@ -70,14 +55,19 @@ class Segments:
                 self._spent += time.thread_time() - started
         return self.latest
 
-    def _note_created(self, name: str) -> None:
+    def _note_opened(self, path: str) -> None:
+        self._prefixes.drop_above(path)
+        self._note_created(path)
+
+    def _note_created(self, path: str) -> None:
         """Counting whenever the paths have doubled forgets those that are gone, and shows growth that no step sees."""
-        self._paths.add(_FOLDER + name.lstrip("/"))
         if len(self._paths) >= self._recount_at:
             self.recount()
+        self._paths.add(path)
 
     def recount(self) -> int:
         files = [*self._open_files(), *self._named_files()]
+        files += self._prefixes.files({file.st_ino for file in files})
         mapped = set(map(int, _MAPPED.findall(pages.read_maps()))) if files else ()
         sizes = {(file.st_dev, file.st_ino): file.st_blocks for file in files if file.st_ino not in mapped}
         self.latest = _BLOCK_BYTES * sum(sizes.values()) + _detached_bytes()
@@ -89,7 +79,7 @@ class Segments:
             for link in (f"{_DESCRIPTORS}/{number}" for number in os.listdir(_DESCRIPTORS)):
                 with AUTHORS.suppress(OSError):
                     path = os.readlink(link)
-                    is_segment = path.startswith((_FOLDER, "/memfd:")) and not path.startswith(_PRETEND_GPU)
+                    is_segment = path.startswith((FOLDER, "/memfd:")) and not path.startswith(_PRETEND_GPU)
                     if is_segment and os.lstat(link).st_mode & stat.S_IWUSR:
                         self._paths.update([path] if os.path.isfile(path) else ())
                         yield os.stat(link)
@@ -102,12 +92,6 @@ class Segments:
                 if AUTHORS.program_frames(error):
                     raise
                 self._paths.discard(path)
-        for prefix in map(glob.escape, list(self._prefixes)):
-            found = itertools.chain(glob.iglob(f"{prefix}*"), glob.iglob(f"{prefix}*/**", recursive=True))
-            for path in itertools.islice(found, _MOST_FILES):
-                with AUTHORS.suppress(OSError):
-                    if (file := os.lstat(path)).st_uid == os.geteuid() and file.st_mtime >= self._started:
-                        yield file
 
 
 def _detached_bytes() -> int:

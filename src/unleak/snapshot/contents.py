@@ -7,9 +7,11 @@ import itertools
 import sys
 from collections import Counter
 from collections.abc import Iterable
+from types import GeneratorType
 
 from unleak.device_memory import Portion, rows
 from unleak.frameworks import AUTHORS, Readers, pooled_bytes
+from unleak.heap import passive
 from unleak.heap.libraries import LibraryIndex
 from unleak.heap.missed import missed_root
 from unleak.heap.orphans import Orphans
@@ -27,6 +29,7 @@ from unleak.thresholds import growth as thresholds
 _MOST_SITES = 20_000
 _MOST_ORPHANS = 20_000
 _PROBES = 8
+_QUEUE_MODULES = ("queue", "_queue")
 
 
 class Snapshot:
@@ -148,6 +151,8 @@ def site_totals(heap: Heap) -> dict[int, Totals]:
     below: Counter[int] = Counter()
     buffers_below: dict[int, Counter[str]] = {}
     totals = []
+    tops = (site.root.innermost for site in heap.sites.values() if site.parent is None)
+    has_threads = len(set(filter(None, tops))) > 1  # a loader with worker processes has threads too
     for site in reversed(heap.sites.values()):
         own_buffers = {device: round(nbytes * site.scale) for device, nbytes in site.buffers.items()}
         own = round(site.overhead * site.scale * site.item_scale) + sum(own_buffers.values())
@@ -161,6 +166,14 @@ def site_totals(heap: Heap) -> dict[int, Totals]:
                 buffers_below.setdefault(parent, Counter()).update(buffers)
         counts = [round(count * site.scale) for count in (len(site.objects), site.length, site.shown)]
         sizes = (counts[0], counts[1], counts[2], own, total, dict(buffers))
-        is_library_call = parent is None and site.root.is_library_call
-        totals.append((site.key, Totals(parent, site.label, site.role, *sizes, witnesses(heap, site), is_library_call)))
+        flags = (parent is None and site.root.is_library_call, has_threads and any(map(_is_feed, site.objects[:1])))
+        totals.append((site.key, Totals(parent, site.label, site.role, *sizes, witnesses(heap, site), *flags)))
     return dict(reversed(totals))
+
+
+def _is_feed(obj: object) -> bool:
+    """A generator is left out: its variables are a function's, and may hold anything."""
+    return type(obj) is not GeneratorType and any(
+        "__next__" in passive.class_namespace(base) or passive.module_name(base) in _QUEUE_MODULES
+        for base in passive.bases(type(obj))
+    )

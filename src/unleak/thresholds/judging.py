@@ -9,7 +9,7 @@ USED_FACTOR = 1.5  # times what one backward call has used. Growth beyond that i
 CARD_SHARE = 0.1  # of a GPU's memory. Less is lost to fragments and to the driver in any healthy job
 LOST_SHARE = 0.25  # of the snapshots that were judged. A few are lost to other threads' locks in any run
 LEAST_SECONDS = 3.0  # after its last import, for a program without steps to be judged against time
-MOST_IN_FLIGHT = 16  # items that may belong to the steps under way, where steps run concurrently
+MOST_IN_FLIGHT = 16  # items that may belong to the steps under way, or that a loader may have read ahead
 
 CERTAIN_STEPS = 40  # of growth, after which a leak is announced
 CERTAIN_STEPS_WITHIN_PASS = 500  # the same within one pass of an inner loop, whose end may yet release it

@@ -1,0 +1,112 @@
+"""Which files in /dev/shm are this process's. Other jobs write there too, so each file needs evidence of its writer.
+
+Python tells which files it opens for writing. Compiled code, such as that of `torch.save`, does not. Its files are
+looked for under the paths that the program's code mentions, as long as the process's own writes can explain them.
+"""
+
+import functools
+import glob
+import importlib
+import inspect
+import itertools
+import os
+import re
+import stat
+import sys
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, TypeGuard
+
+from unleak.frameworks import AUTHORS
+from unleak.process.with_gil import read_counters
+
+FOLDER = "/dev/shm/"
+_MOST_FILES = 20_000  # under one prefix, which may be that of a whole data set
+_WRITTEN = re.compile(rb"wchar: (\d+)")
+
+
+def is_in_folder(text: object) -> TypeGuard[str]:
+    return type(text) is str and f"{text}/".startswith(FOLDER)
+
+
+def follow_shm_open(on_created: Callable[[str], None]) -> None:
+    """Wrap the function by which `multiprocessing.shared_memory` makes its segments."""
+    module: Any = importlib.import_module("_posixshmem")
+    shm_open = inspect.unwrap(module.shm_open)  # a forked worker has its parent's wrapper
+
+    @functools.wraps(shm_open)
+    def noting(path: str, flags: int, *arguments: Any, **options: Any) -> Any:
+        descriptor = shm_open(path, flags, *arguments, **options)
+        if flags & os.O_CREAT:
+            with AUTHORS.suppress(Exception):
+                on_created(FOLDER + path.lstrip("/"))
+        return descriptor
+
+    module.shm_open = noting
+
+
+def follow_open(on_created: Callable[[str], None]) -> None:
+    """`on_created` is called just before the file exists. An audit hook slows `id()` and can never be removed."""
+    process = os.getpid()
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("open", "os.rename") and os.getpid() == process:  # a forked worker adds a hook of its own
+            with AUTHORS.suppress(Exception):
+                path = arguments[0 if event == "open" else 1]
+                if is_in_folder(path) and (event != "open" or arguments[2] & os.O_CREAT):
+                    on_created(path)
+
+    sys.addaudithook(audit)
+
+
+class Prefixes:
+    """The texts in the program that start a path in /dev/shm, and the files that compiled code has written there."""
+
+    def __init__(self) -> None:
+        self._prefixes: set[str] = set()
+        self._dropped: set[str] = set()
+        self._started = time.time()
+        self._sizes: dict[int, int] = {}  # by inode, at the latest look
+        self._written = 0  # bytes, by then
+
+    def add(self, prefixes: Iterable[str]) -> None:
+        self._prefixes.update(set(prefixes) - self._dropped)
+
+    def drop_above(self, path: str) -> None:
+        """Python has written this file, so it names the process's files here, and any other is another job's."""
+        self._drop([prefix for prefix in list(self._prefixes) if path.startswith(prefix)])
+
+    def files(self, known: Collection[int]) -> list[os.stat_result]:
+        """`known` has the inodes that are the process's on better evidence."""
+        if not self._prefixes:
+            return []
+        before = _bytes_written()
+        found = {prefix: list(self._files_under(prefix)) for prefix in list(self._prefixes)}
+        # A write that ended during the latest look may have come too late for it, so it counts for both looks.
+        written, self._written = _bytes_written() - self._written, before
+        for prefix, files in found.items():
+            gains = {f.st_ino: f.st_size - self._sizes.get(f.st_ino, 0) for f in files if f.st_ino not in known}
+            if sum(gains.values()) > written:
+                self._drop([prefix])  # another job writes here
+        self._sizes = {file.st_ino: file.st_size for files in found.values() for file in files}
+        return [file for prefix, files in found.items() if prefix in self._prefixes for file in files]
+
+    def _drop(self, prefixes: list[str]) -> None:
+        self._dropped.update(prefixes)
+        self._prefixes.difference_update(prefixes)
+
+    def _files_under(self, prefix: str) -> Iterator[os.stat_result]:
+        pattern = glob.escape(prefix)
+        found = itertools.chain(glob.iglob(f"{pattern}*"), glob.iglob(f"{pattern}*/**", recursive=True))
+        for path in itertools.islice(found, _MOST_FILES):
+            with AUTHORS.suppress(OSError):
+                file = os.lstat(path)
+                if stat.S_ISREG(file.st_mode) and file.st_uid == os.geteuid() and file.st_mtime >= self._started:
+                    yield file
+
+
+def _bytes_written() -> int:
+    """By all of the process's threads and by the children that it has waited for, to any file."""
+    with AUTHORS.suppress(OSError):
+        return sum(map(int, _WRITTEN.findall(read_counters("/proc/self/io"))))
+    return 0
