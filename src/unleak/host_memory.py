@@ -69,16 +69,17 @@ class HostUse(NamedTuple):
 
 
 def split(
-    use: HostUse, walked: int, buffers: Iterable[range], absent: Callable[[range], int]
+    use: HostUse, cached_pinned: int, walked: int, buffers: Iterable[range], absent: Callable[[range], int]
 ) -> tuple[dict[str, int], HostAccount]:
     """The size of every row, and the account for the report.
 
     The walk has found `walked` bytes, with `buffers` among them. `absent` gives the bytes that are not resident.
+    The cache of pinned memory is in no row: it grows only until it has room for the batches that are under way.
     """
     pages, heaps, small = use.pages, use.heaps, use.small_objects or SmallObjects(0, 0)
     large = (span for span in buffers if len(span) >= LEAST_MAPPED and _is_in(span, use.private_mappings))
     unwritten = {span: absent(span) for span in large}
-    beyond = use.in_shared_mappings - walked
+    beyond = use.in_shared_mappings - cached_pinned - walked
     rows = {} if use.allocated is None else {ALLOCATED: use.allocated + beyond}
     committed = use.present + sum(unwritten.values())
     if heaps and use.allocated is not None and use.small_objects:
@@ -96,7 +97,7 @@ def split(
     # Sizes of objects are estimates, so each figure gives way to those before it, and the sum is the kernel's.
     left = pages.private + pages.shared
     left -= (held := min(max(walked - sum(unwritten.values()), 0), left))
-    left -= (free := min(rows.get(FRAGMENTS, 0), left))
+    left -= (free := min(rows.get(FRAGMENTS, 0) + cached_pinned, left))
     left -= (outside := min(rows.get(OUTSIDE, 0), left))
     account = HostAccount(pages.charged, held, left, free, outside, pages.segments, pages.files)
     return rows, account if OUTSIDE in rows else replace(account, free=None, outside=None)

@@ -210,6 +210,7 @@ class Moment:
     step_began: int | None = None  # the framework's node counter when the pacer's latest iteration began
     collections: int = 0  # by --collect, so far
     on_host: PageCounts = field(default_factory=PageCounts)
+    cached_pinned: int = 0  # bytes of those that a framework has freed, and keeps for the next batch
     on_devices: dict[str, DeviceUse] = field(default_factory=dict)
     is_concurrent: bool = False  # other steps may be under way
     idle_machine_seconds: float = 0.0  # how long it would have taken on an idle machine. It ranks the nests

@@ -112,6 +112,11 @@ def test_the_rounding_of_pinned_blocks_is_no_second_leak(bench, is_hidden):
     assert_proved(leaky)
 
 
+def test_pinned_batches_that_go_back_to_pytorchs_cache_are_no_leak(bench):
+    leaky = run_twins(bench, "staged_batches.py")
+    assert_found(leaky, "leak", "native-growth", "cpu", MIB)
+
+
 def test_a_new_stream_at_every_step(bench):
     finding = the_finding(leaky := run_twins(bench, "new_streams.py"))
     assert (finding["kind"], blamed_source(finding)) == ("native-growth", "stream = torch.cuda.Stream()  # the leak")

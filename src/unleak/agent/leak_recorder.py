@@ -331,6 +331,7 @@ class LeakRecorder(JournalRecorder):
             len(counts) == counts.maxlen and self.tracer.is_open and not closing,
             counts[-2] if len(counts) > 1 and counts[-2] < now.nodes else None,
             on_host=self.agent.meters.host(),
+            cached_pinned=self.agent.meters.devices.cached_pinned_bytes(),
             on_devices=devices,
             is_concurrent=nest.is_concurrent,
             idle_machine_seconds=nest.idle_machine_seconds,

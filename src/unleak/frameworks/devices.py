@@ -34,6 +34,11 @@ class Counters:
     def read_with_driver(self, with_shares: bool = False) -> dict[str, DeviceUse]:
         return {device: self._with_driver(device, use) for device, use in self.read(with_shares).items()}
 
+    def cached_pinned_bytes(self) -> int:
+        with self._authors.suppress(Exception):  # those bytes then count as in use
+            return sum(reader.cached_pinned_bytes() for reader in self._readers())
+        return 0
+
     def _with_driver(self, device: str, use: DeviceUse) -> DeviceUse:
         if (card := cuda_driver.card_use(device)) is None:  # only some threads can ask, so the last answer stands
             last = self._latest.get(device, use)

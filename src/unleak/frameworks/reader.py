@@ -106,6 +106,10 @@ class Reader:
         """
         return {}
 
+    def cached_pinned_bytes(self) -> int:
+        """The pinned host memory that it has freed and keeps for reuse. Never called in a snapshot."""
+        return 0
+
     def device_bytes_in_copy(self) -> dict[str, int]:
         """The memory in use on each GPU, where that is known without the driver, which a snapshot cannot call."""
         return {}

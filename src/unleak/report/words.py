@@ -225,7 +225,7 @@ def _clean_headline(report: Report, where: str) -> str:
     if watched is None or watched.bound is None:
         return f". Nothing grew steadily in {seen}{rest}."
     if watched.fastest_rate >= LEAST_DATA_RATE:
-        return f". Nothing leaks in {seen}{rest}. Memory grew, but the program needs it or it stops at a limit."
+        return f". Nothing leaks in {seen}{rest}. Memory grew, but in single jumps, to a limit, or as it is needed."
     bounds = {"cpu": watched.bound}
     for levels in watched.devices:
         bounds[levels.device] = max(bounds.get(levels.device, 1), levels.bound or 0)

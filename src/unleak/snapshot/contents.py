@@ -132,7 +132,7 @@ class Snapshot:
         large = [pair for pair in sites.items() if pair[1].total >= thresholds.SMALLEST_SITE]
         # A parent is never smaller than its child, and comes first among equals, so no kept site loses its parent.
         largest = heapq.nlargest(_MOST_SITES, large, key=lambda pair: pair[1].total)
-        unexplained, account = split(use, on_host, self.heap.buffers.on(HOST), pages.absent)
+        unexplained, account = split(use, moment.cached_pinned, on_host, self.heap.buffers.on(HOST), pages.absent)
         unexplained |= rows(moment.on_devices, sum((Counter(site.buffers) for site in roots), Counter[str]()))
         uncounted, small_objects = None, use.small_objects.in_use if is_exact and use.small_objects else None
         if small_objects is not None:

@@ -61,7 +61,8 @@ def serve(stream: Stream, evidence: Evidence, marker: Marker, copied: dict[int, 
     turn = stream.receive(Walk)
     evidence.moment.loops.update(evidence.recount() if copied else {})
     if limit := too_large(evidence.moment.free_memory[HOST], copied is not None):
-        totals = split(use, 0, (), pages.absent)[0] | rows(evidence.moment.on_devices, {})
+        totals = split(use, evidence.moment.cached_pinned, 0, (), pages.absent)[0]
+        totals |= rows(evidence.moment.on_devices, {})
         stream.send(Summary(evidence.moment, {}, totals, frozenset([limit]), is_walked=False))
         return
     # Skipping needs an exact count of allocated memory, to tell an item that was added from one that was replaced.

@@ -94,6 +94,9 @@ class PyTorch(Reader):
     def device_use(self, with_shares: bool) -> dict[str, DeviceUse]:
         return devices.device_use(self.library, with_shares)
 
+    def cached_pinned_bytes(self) -> int:
+        return devices.cached_pinned_bytes(self.library)
+
     def device_bytes_in_copy(self) -> dict[str, int]:
         return devices.device_bytes_in_copy(self.library)
 

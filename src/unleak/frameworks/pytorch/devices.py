@@ -25,6 +25,14 @@ def device_use(torch: Any, with_shares: bool) -> dict[str, DeviceUse]:
     return found
 
 
+def cached_pinned_bytes(torch: Any) -> int:
+    """PyTorch's own function, which answers without the driver. Older versions lack it, or the active bytes."""
+    answer: dict[str, Any] = getattr(torch.cuda, "host_memory_stats_as_nested_dict", dict)()
+    if "active_bytes" not in answer:
+        return 0
+    return max(int(answer["allocated_bytes"]["current"] - answer["active_bytes"]["current"]), 0)
+
+
 def device_bytes_in_copy(torch: Any) -> dict[str, int]:
     uses = _without_lock(torch) if torch.cuda.is_initialized() else None
     return {f"cuda:{index}": use.allocated - use.rounding for index, use in (uses or {}).items()}
