@@ -134,12 +134,16 @@ def test_files_that_compiled_code_writes_are_the_programs(workspace, shm_folder,
     assert verdict == "clean" or outcome.finding["bytes_per_step"] == pytest.approx(1e6, rel=0.2)
 
 
-@pytest.mark.parametrize(
-    "own_work",
-    ["os.listdir(folder)", "open(folder + '/own', 'wb').write(bytes(10**7))", "open('log', 'a').write('loss')"],
-    ids=["reads", "writes there too", "writes elsewhere"],
-)
-def test_files_that_another_job_writes_in_its_folder_are_not(workspace, shm_folder, own_work):
+BESIDE_ANOTHER_JOB = {
+    "reads": "os.listdir(folder)",
+    "writes there too": "open(folder + '/own', 'wb').write(bytes(10**6))",
+    "saves checkpoints": "open('checkpoint', 'wb').write(bytes(10**7 if step % 3 == 2 else 0))",
+    "leaks there too": "import torch; torch.save(torch.ones(250_000), f'{folder}/own{step}')",
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_ANOTHER_JOB)
+def test_files_that_another_job_writes_in_its_folder_are_not(workspace, shm_folder, name):
     """The other job adds a file in each of the program's steps."""
     filling = "while read step; do head -c 1000000 /dev/zero > $0/$step; echo; done"
     source = f"""
@@ -147,11 +151,13 @@ def test_files_that_another_job_writes_in_its_folder_are_not(workspace, shm_fold
         folder = '{shm_folder}'
         other = subprocess.Popen(["sh", "-c", {filling!r}, folder], stdin=-1, stdout=-1, bufsize=0)
         for step in range(40):
-            {own_work}
+            {BESIDE_ANOTHER_JOB[name]}
             other.stdin.write(b"%d\\n" % step); other.stdout.readline()
     """
     outcome = workspace.diagnose(source, prelude=LIBC)
-    assert outcome.verdict == "clean", outcome.stderr
+    rates = [finding["bytes_per_step"] for finding in outcome.report["findings"]]
+    verdict, expected = ("leak", [1e6]) if "leaks" in name else ("clean", [])
+    assert (outcome.verdict, rates) == (verdict, pytest.approx(expected, rel=0.2)), outcome.stderr
     assert len(os.listdir(shm_folder)) >= 40
 
 

@@ -1,7 +1,7 @@
 """Which files in /dev/shm are this process's. Other jobs write there too, so each file needs evidence of its writer.
 
 Python tells which files it opens for writing. Compiled code, such as that of `torch.save`, does not. Its files are
-looked for under the paths that the program's code mentions, as long as the process's own writes can explain them.
+looked for under the paths that the program mentions, and count as far as the process's own writes explain them.
 """
 
 import functools
@@ -19,6 +19,7 @@ from typing import Any, TypeGuard
 
 from unleak.frameworks import AUTHORS
 from unleak.process.with_gil import read_counters
+from unleak.thresholds.growth import MOST
 
 FOLDER = "/dev/shm/"
 _MOST_FILES = 20_000  # under one prefix, which may be that of a whole data set
@@ -68,32 +69,40 @@ class Prefixes:
         self._started = time.time()
         self._sizes: dict[int, int] = {}  # by inode, at the latest look
         self._written = 0  # bytes, by then
+        self._own: set[int] = set()
+        self._has_other_writer = False
 
     def add(self, prefixes: Iterable[str]) -> None:
         self._prefixes.update(set(prefixes) - self._dropped)
 
     def drop_above(self, path: str) -> None:
-        """Python has written this file, so it names the process's files here, and any other is another job's."""
-        self._drop([prefix for prefix in list(self._prefixes) if path.startswith(prefix)])
+        """Python has written this file, so it names the process's files here, and any other is another's."""
+        self._dropped.update(filter(path.startswith, list(self._prefixes)))
+        self._prefixes -= self._dropped
 
     def files(self, known: Collection[int]) -> list[os.stat_result]:
         """`known` has the inodes that are the process's on better evidence."""
         if not self._prefixes:
             return []
         before = _bytes_written()
-        found = {prefix: list(self._files_under(prefix)) for prefix in list(self._prefixes)}
-        # A write that ended during the latest look may have come too late for it, so it counts for both looks.
+        found = {file.st_ino: file for prefix in list(self._prefixes) for file in self._files_under(prefix)}
+        # A write that ends during a look may come too late for it, so it counts for the next look too.
         written, self._written = _bytes_written() - self._written, before
-        for prefix, files in found.items():
-            gains = {f.st_ino: f.st_size - self._sizes.get(f.st_ino, 0) for f in files if f.st_ino not in known}
-            if sum(gains.values()) > written:
-                self._drop([prefix])  # another job writes here
-        self._sizes = {file.st_ino: file.st_size for files in found.values() for file in files}
-        return [file for prefix, files in found.items() if prefix in self._prefixes for file in files]
+        gains = {inode: file.st_size - self._sizes.get(inode, 0) for inode, file in found.items()}
+        self._sizes = {inode: file.st_size for inode, file in found.items()}
+        self._own.update(
+            self._explained({i: gain for i, gain in gains.items() if gain > 0 and i not in known}, written)
+        )
+        self._own.intersection_update(found)
+        return [file for inode, file in found.items() if inode in self._own]
 
-    def _drop(self, prefixes: list[str]) -> None:
-        self._dropped.update(prefixes)
-        self._prefixes.difference_update(prefixes)
+    def _explained(self, gains: dict[int, int], written: int) -> list[int]:
+        """The files that `written` bytes are enough for. Beside another writer, most of those must have gone there."""
+        totals = dict(zip(gains, itertools.accumulate(gains.values()), strict=True))
+        fitting = [inode for inode, total in totals.items() if total <= written]
+        self._has_other_writer |= len(fitting) < len(gains)
+        is_chance = self._has_other_writer and sum(map(gains.__getitem__, fitting)) < MOST * written
+        return [] if is_chance else fitting
 
     def _files_under(self, prefix: str) -> Iterator[os.stat_result]:
         pattern = glob.escape(prefix)
