@@ -243,7 +243,7 @@ def _growth(
         if dense.answer is Answer.GROWS and trend.low <= dense.rate <= trend.high:
             counting = counting and counting.scaled(dense.rate / trend.rate)
             trend = trend._replace(rate=dense.rate)
-    within = [b.value > a.value for a, b in itertools.pairwise(points) if history.is_within_pass(a.step, b.step)]
+    within = [b.value > a.value for a, b in history.within_passes(points)]
     if history.state.parent and within and not any(within):
         trend = trend._replace(share=0.0)  # it grows only between passes, however many of the intervals span one
     first, last = summaries[trend.start], max(summaries, key=size)

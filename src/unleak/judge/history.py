@@ -41,6 +41,10 @@ class LoopHistory:
     def step(self, summary: Summary) -> int:
         return summary.moment.loops[self.loop].iterations
 
+    def within_passes(self, points: list[Point]) -> list[tuple[Point, Point]]:
+        """The intervals between `points` that lie inside one pass. Growth elsewhere belongs to an outer loop."""
+        return [(a, b) for a, b in itertools.pairwise(points) if self.is_within_pass(a.step, b.step)]
+
     def is_within_pass(self, *steps: float) -> bool:
         """Whether the loop took the snapshots at these steps itself, in one pass."""
         moments = [summary.moment for summary in self.summaries if self.step(summary) in steps]

@@ -123,7 +123,7 @@ def _growth_in(history: LoopHistory, meter: str) -> Growth | None:
 def _as_growth(history: LoopHistory, meter: str, points: list[Point], trend: Trend) -> Growth:
     device, part = (HOST, Portion.IN_USE) if meter in _LEAST_ON_HOST else split_row(meter)
     start = points[trend.start].value
-    within = [(a, b) for a, b in itertools.pairwise(points) if history.is_within_pass(a.step, b.step)]
+    within = history.within_passes(points)
     if within and not any(keeps_up(*ends, trend) for ends in within[-2:]):
         trend = trend._replace(share=0.0)  # it grows only between passes, and so belongs to an outer loop
     growth = Growth(
