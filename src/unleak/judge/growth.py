@@ -261,7 +261,7 @@ def _growth(
         tuple((int(point.step), int(point.value)) for point in points),
         passes[1] > passes[0],
         is_orphan,
-        any(b.value > a.value and history.is_within_pass(a.step, b.step) for a, b in itertools.pairwise(counts)),
+        any(b.value > a.value for a, b in history.within_passes(counts)),
         history.in_first_pass and not _outlives_calls(history, size, points[-1].value),
         max((site.witnesses for site in now.values()), key=len, default=()),
     )

@@ -43,9 +43,9 @@ class LoopHistory:
 
     def within_passes(self, points: list[Point]) -> list[tuple[Point, Point]]:
         """The intervals between `points` that lie inside one pass. Growth elsewhere belongs to an outer loop."""
-        return [(a, b) for a, b in itertools.pairwise(points) if self.is_within_pass(a.step, b.step)]
+        return [(a, b) for a, b in itertools.pairwise(points) if self._is_within_pass(a.step, b.step)]
 
-    def is_within_pass(self, *steps: float) -> bool:
+    def _is_within_pass(self, *steps: float) -> bool:
         """Whether the loop took the snapshots at these steps itself, in one pass."""
         moments = [summary.moment for summary in self.summaries if self.step(summary) in steps]
         passes = {(moment.loops[self.loop].passes, moment.loops[self.loop].gaps) for moment in moments}

@@ -1,6 +1,6 @@
 """Which files in /dev/shm are this process's. Other jobs write there too, so each file needs evidence of its writer.
 
-Python tells which files it opens for writing. Compiled code, such as that of `torch.save`, does not. Its files are
+Python tells which files it opens for writing. Compiled code, which saves checkpoints, does not. Its files are
 looked for under the paths that the program mentions, and count as far as the process's own writes explain them.
 """
 
