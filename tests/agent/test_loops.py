@@ -572,3 +572,29 @@ def test_data_that_only_moves_is_no_growth(workspace, item, verdict):
     """
     outcome = workspace.diagnose(source, prelude="")
     assert outcome.verdict == verdict, outcome.stderr
+
+
+SLOW_IMPORT = """
+import sys, time
+def load():
+    me = sys._getframe()
+    alone, deadline = sys.getrefcount(me), time.monotonic() + 1
+    sys.setswitchinterval(1e-6)
+    while sys.getrefcount(me) == alone and time.monotonic() < deadline:
+        pass
+    sys.setswitchinterval(1)
+    del me
+def nested(depth):
+    nested(depth - 1) if depth else load()
+nested(300)
+"""
+
+
+@pytest.mark.parametrize(("kept", "verdict"), [("kept.append(bytes(10**6))", "growth"), ("bytes(10**6)", "clean")])
+def test_a_brief_loop_right_after_a_slow_import(workspace, kept, verdict):
+    """Tracing resumes when the import's frame dies. This import ends as soon as another thread holds its frames."""
+    workspace.install("slow_import", SLOW_IMPORT)
+    outcome = workspace.diagnose(
+        f"import slow_import\nkept = []\nfor n in range(30):\n    {kept}; sum(range(20_000))", prelude=""
+    )
+    assert (outcome.verdict, (outcome.report["loop"] or {}).get("steps")) == (verdict, 30), outcome.stderr

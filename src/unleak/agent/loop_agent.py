@@ -3,6 +3,7 @@
 import _thread
 import atexit
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -22,7 +23,7 @@ from unleak.agent.copied_pages import CopiedPages
 from unleak.agent.leak_recorder import LeakRecorder
 from unleak.agent.loops import LoopTree, TracedLoop, marked_loop
 from unleak.agent.stopping import Stopper
-from unleak.agent.tracer import COUNTING, Tracer
+from unleak.agent.tracer import COUNTING
 from unleak.frameworks.launchers import process_name
 from unleak.heap import frames
 from unleak.heap.authors import Author
@@ -285,14 +286,14 @@ class LoopAgent(Agent):
         return bool(stopper.stopped_threads)
 
     def _is_in_order(self, recorder: LeakRecorder) -> bool:
-        """Whether the thread's stack can be left unread. Holding a muted frame, however briefly, may delay its end."""
+        """Whether the thread's stack can be left alone. While a muted frame is held, its end goes unnoticed."""
         tracer = recorder.tracer
         if not tracer.is_open or self._is_stalled(recorder):
             return False
         # Python drops a trace function that raises, and compilers switch it off for a while.
         if not tracer.muted_frame:
             return bool(recorder.hook.get_id())
-        return time.monotonic() - tracer.muted_at < _LONGEST_PAUSE
+        return time.monotonic() - tracer.muted_at < _LONGEST_PAUSE or self._is_rightly_muted(recorder)
 
     def _is_stalled(self, recorder: LeakRecorder) -> bool:
         """Whether memory has jumped, and no step that is being counted has ended since."""
@@ -316,21 +317,19 @@ class LoopAgent(Agent):
         elif not (any(id(frame) == muted for frame in frames.stack(top)) if muted else recorder.hook.get_id()):
             is_due = has_missed_steps = muted == tracer.muted_frame
         else:
-            is_due = self._is_stalled(recorder) or self._mutes_user_code(tracer, top)
+            is_due = self._is_stalled(recorder) or (bool(muted) and not self._is_in_order(recorder))
         if (is_due or (recorder.is_for_collect and not tracer.is_open)) and self.is_running:
             recorder.open(top, has_missed_steps)
 
-    def _mutes_user_code(self, tracer: Tracer, top: FrameType) -> bool:
-        """Whether a long call that a window skips has turned out to run the user's code."""
-        if tracer.mode is COUNTING or not tracer.muted_frame or time.monotonic() - tracer.muted_at < _LONGEST_MUTE:
+    def _is_rightly_muted(self, recorder: LeakRecorder) -> bool:
+        """Whether the muted call is still running, and has not turned out to be a long one into the user's code."""
+        tracer, places = recorder.tracer, dict(frames.outline(recorder.hook.thread))
+        if (muted := tracer.muted_frame) not in places:
             return False
-        runs_user_code = False
-        for frame in frames.stack(top):
-            is_users = self.codes.of(frame).is_users
-            if id(frame) == tracer.muted_frame:
-                return runs_user_code and not is_users
-            runs_user_code = runs_user_code or is_users
-        return False
+        if tracer.mode is COUNTING or time.monotonic() - tracer.muted_at < _LONGEST_MUTE:
+            return True
+        users = [frame for frame, place in places.items() if frameworks.AUTHORS.of_code(*place) is Author.USER]
+        return muted in users or set(users).isdisjoint(itertools.takewhile(muted.__ne__, places))
 
     def _has_moved_on(self, recorder: LeakRecorder, top: FrameType) -> bool:
         """Whether the thread has left the loop that was judged, and so may be in a new one."""

@@ -8,9 +8,12 @@ import _thread
 import ctypes
 import gc
 import inspect
+import itertools
+import operator
 import sys
 from collections.abc import Container, Iterator
 from types import CellType, CodeType, FrameType
+from typing import Any
 
 from unleak.heap import interpreter, passive
 
@@ -80,6 +83,21 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def outline(thread: int) -> list[tuple[int, tuple[str, dict[str, Any]]]]:
+    """For each frame of another thread, innermost first: its id, with its file and its globals.
+
+    One call into C takes the frames, reads them and drops them. So that thread cannot leave a frame while it is held.
+    """
+    held: list[FrameType] = []
+    top: Iterator[Any] = map(operator.methodcaller("get", thread), map(operator.call, [sys._current_frames]))
+    chain = itertools.takewhile(bool, itertools.accumulate(itertools.chain(top, itertools.repeat("f_back")), getattr))
+    places = map(operator.attrgetter("f_code.co_filename", "f_globals"), held)
+    found: list[tuple[int, tuple[str, dict[str, Any]]]] = []
+    pairs = zip(map(id, held), places, strict=True)
+    list(itertools.chain(map(held.extend, [chain]), map(found.extend, [pairs]), map(list.clear, [held])))
+    return found
 
 
 def other_tops() -> dict[int, FrameType]:
