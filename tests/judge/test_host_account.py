@@ -128,7 +128,10 @@ def shm_folder():
 
 @pytest.mark.parametrize(("name", "verdict"), [("{step}", "leak"), ("last", "clean")])
 def test_files_that_compiled_code_writes_are_the_programs(workspace, shm_folder, name, verdict):
-    source = f"for step in range(40):\n    work(); torch.save(torch.ones(250_000), f'{shm_folder}/{name}')"
+    """The folder has so many old files that counting them at every step would cost too much."""
+    for index in range(3_000):
+        os.close(os.open(f"{shm_folder}/old{index}", os.O_CREAT))
+    source = f"for step in range(100):\n    work(); torch.save(torch.ones(250_000), f'{shm_folder}/{name}')"
     outcome = workspace.diagnose(source, prelude=LIBC + "import torch\n")
     assert outcome.verdict == verdict, outcome.stderr
     assert verdict == "clean" or outcome.finding["bytes_per_step"] == pytest.approx(1e6, rel=0.2)

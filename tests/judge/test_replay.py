@@ -6,11 +6,12 @@ import pytest
 from judge import recordings
 
 from unleak.findings import Finding, Kind, Location, Severity
+from unleak.heap.shape import Role
 from unleak.host_memory import ALLOCATED, RESIDENT
 from unleak.judge.events import Criteria, Diagnosed, Outcome, ProcessStarted, ProofsMade, SnapshotEnded
 from unleak.judge.growth import find_growth
 from unleak.judge.process import ProcessJudge
-from unleak.protocol import NATIVE, Draft, Proof, Used
+from unleak.protocol import NATIVE, Draft, Proof, Totals, Used
 
 RECORDED = {name: recordings.summaries(name) for name in recordings.PROGRAMS}
 INPUT_BYTES = 100 * 256 * 4  # which each step's graph saves
@@ -99,6 +100,24 @@ def test_in_threads_what_rises_at_the_snapshots_must_also_rise_between_them(is_l
 
     found = {growth.key for growth in find_growth([lifted(summary) for summary in RECORDED["kept number"]])}
     assert (NATIVE in found) is is_lasting
+
+
+@pytest.mark.parametrize(("rate", "is_found"), [(100, False), (2_000, True)])
+def test_old_orphans_that_gain_little_are_not_blamed_for_the_others(rate, is_found):
+    """Total memory gains 5 kB in each step, and all the orphans together 2 kB."""
+
+    def with_orphans(summary):
+        moment = summary.moment
+        state = moment.loops[moment.pacer]
+        step, levels = state.iterations, tuple((step, 10**8 + 5_000 * step) for step, _ in state.levels)
+        old = 500_000 * (step > 5)
+        root = Totals(None, "ELSEWHERE", Role.ROOT, 1, 0, 0, 0, old + 2_000 * step, {})
+        items = Totals(1, "[*]", Role.PLAIN, 100 + step, 0, 0, 0, old + rate * step, {})
+        moment = replace(moment, loops={moment.pacer: replace(state, levels=levels)})
+        return replace(summary, moment=moment, sites={1: root, 2: items})
+
+    found = {growth.key for growth in find_growth([with_orphans(summary) for summary in RECORDED["kept number"]])}
+    assert (1 in found) is is_found
 
 
 @pytest.mark.parametrize("rate", [0, 20_000])

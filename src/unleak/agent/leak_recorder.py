@@ -318,6 +318,7 @@ class LeakRecorder(JournalRecorder):
         devices = self.agent.meters.devices.read_with_driver(with_shares=True)
         for limit in list(self.agent.meters.devices.limits.values()):
             self.agent.connection.limit(limit)
+        self.agent.meters.segments.count(for_snapshot=True)
         moment = Moment(
             nest.key,
             loop.key,

@@ -9,7 +9,7 @@ from dataclasses import replace
 from unleak.heap.roots import Anchor
 from unleak.heap.shape import HOST, Role
 from unleak.host_memory import FRAGMENTS
-from unleak.judge.history import LoopHistory, all_histories, field, growing, is_enough, is_unbroken
+from unleak.judge.history import LoopHistory, all_histories, field, growing, is_enough, is_unbroken, keeps_up
 from unleak.judge.unexplained import unexplained_growth
 from unleak.protocol import Gain, Growth, LoopState, Summary
 from unleak.series import Answer, Point, Trend, estimate
@@ -124,8 +124,10 @@ def _moved_orphans(history: LoopHistory, is_alone: bool) -> Iterator[Growth]:
         return
     large = {k: s for k, s in history.subtree(last, {root}).items() if s.total >= thresholds.MOST * trend.gain}
     many = [key for key, site in large.items() if site.objects > ENOUGH_RISES]
-    # Those whose number is the same as before are the holders that have moved.
-    member = next((key for key in many if field(history.summaries[-2], key, "objects") < large[key].objects), None)
+    # Those whose number is the same as before are the holders that have moved. Those that gain little were a jump.
+    gaining = [key for key in many if field(history.summaries[-2], key, "objects") < large[key].objects]
+    sizes = {key: history.series(key, "total") for key in gaining}
+    member = next((key for key in gaining if keeps_up(sizes[key][-2], sizes[key][-1], trend)), None)
     if member is not None and (holder := large[member].parent) is not None:
         gains = {k: Gain(*(getattr(s, f) for f in Gain._fields)) for k, s in history.subtree(last, {member}).items()}
         points = history.points(history.summaries, lambda s: field(s, member if member in s.sites else root))

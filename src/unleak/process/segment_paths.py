@@ -105,13 +105,18 @@ class Prefixes:
         return [] if is_chance else fitting
 
     def _files_under(self, prefix: str) -> Iterator[os.stat_result]:
-        pattern = glob.escape(prefix)
-        found = itertools.chain(glob.iglob(f"{pattern}*"), glob.iglob(f"{pattern}*/**", recursive=True))
+        tops = glob.iglob(f"{glob.escape(prefix)}*")
+        found = itertools.chain.from_iterable(map(_paths_in, tops))
         for path in itertools.islice(found, _MOST_FILES):
             with AUTHORS.suppress(OSError):
                 file = os.lstat(path)
                 if stat.S_ISREG(file.st_mode) and file.st_uid == os.geteuid() and file.st_mtime >= self._started:
                     yield file
+
+
+def _paths_in(top: str) -> Iterator[str]:
+    yield top
+    yield from (os.path.join(folder, name) for folder, _, names in os.walk(top) for name in names)
 
 
 def _bytes_written() -> int:

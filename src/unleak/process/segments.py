@@ -44,10 +44,13 @@ class Segments:
                 self._may_follow_open = False
                 segment_paths.follow_open(self._note_opened)
 
-    def count(self) -> int:
-        """Nothing is counted while the system's own total stays the same, or while counting has cost too much."""
+    def count(self, for_snapshot: bool = False) -> int:
+        """Nothing is counted while the system's own total stays the same, or while counting has cost too much.
+
+        A snapshot gets a count at any cost, since an old one would look as if the growth had stopped.
+        """
         is_affordable = self._spent < _CREDIT + pacing.ALLOWANCE * (time.time() - self._started)
-        if sys.platform == "linux" and is_affordable:
+        if sys.platform == "linux" and (is_affordable or for_snapshot):
             before, self._in_the_system = self._in_the_system, pages.shared_in_the_system()
             if before != self._in_the_system:
                 started = time.thread_time()
