@@ -48,10 +48,11 @@ def follow_shm_open(on_created: Callable[[str], None]) -> None:
 
 def follow_open(on_created: Callable[[str], None]) -> None:
     """`on_created` is called just before the file exists. An audit hook slows `id()` and can never be removed."""
-    process = os.getpid()
+    process, is_finalizing = os.getpid(), sys.is_finalizing  # at exit, this module's globals may be gone
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in ("open", "os.rename") and os.getpid() == process:  # a forked worker adds a hook of its own
+        # A forked worker adds a hook of its own.
+        if event in ("open", "os.rename") and not is_finalizing() and os.getpid() == process:
             with AUTHORS.suppress(Exception):
                 path = arguments[0 if event == "open" else 1]
                 if is_in_folder(path) and (event != "open" or arguments[2] & os.O_CREAT):
