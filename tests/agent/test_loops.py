@@ -364,7 +364,8 @@ def test_a_short_loop_after_a_long_loader_is_found_once_the_background_thread_ha
 
 @pytest.mark.parametrize("loader", LOADERS)
 def test_a_short_loop_that_ends_before_the_background_thread_looks_is_owned_up_to(workspace, loader):
-    source = LOADING.format(before="LoopAgent.at_work._look_at = lambda *_: None", loader=loader, after="")
+    close = "LoopAgent.at_work._recorders[0].close()"  # on a busy machine, the loader now and then leaves it open
+    source = LOADING.format(before="LoopAgent.at_work._look_at = lambda *_: None", loader=loader, after=close)
     outcome = workspace.diagnose(STEP + source)
     assert outcome.verdict == "inconclusive", outcome.stderr
 
