@@ -492,14 +492,15 @@ def test_data_counts_in_a_later_loop_too(workspace, name, stored, verdict):
     assert verdict == "clean" or "kept" in outcome.path
 
 
-@pytest.mark.parametrize(("pause", "verdict"), [("0.2 * (step == 3)", "growth"), ("0.02", "clean")])
+@pytest.mark.parametrize(("pause", "verdict"), [("0.45 * (step == 3)", "growth"), ("0.05", "clean")])
 def test_one_pause_does_not_make_a_later_loop_the_main_one(workspace, pause, verdict):
+    """The first loop sleeps for far longer than the time slice that any sleep may cost on a busy machine."""
     source = f"""
         import time
         kept = []
         for step in range(30):
             kept.append(bytearray(100_000))
-            time.sleep(0.002)
+            time.sleep(0.012)
         for step in range(30):
             time.sleep({pause} + 0.0002)
     """
